@@ -1,0 +1,1 @@
+"""Moving a tensor from one layout to another."""

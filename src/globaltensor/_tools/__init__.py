@@ -1,0 +1,1 @@
+"""Programs and tools built on the core, which never imports them."""

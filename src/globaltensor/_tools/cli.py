@@ -1,0 +1,90 @@
+"""The ``globaltensor`` command."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+from globaltensor._world.current import current_world
+from globaltensor._world.rank_state import seed_generators
+from globaltensor._world.simulated import MOST_RANKS, simulate
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line and return the exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        return _run_simulated(options.script, options.args, options.ranks)
+    except KeyboardInterrupt:
+        print("globaltensor: interrupted; every rank was stopped", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="globaltensor")
+    parser.add_argument("--version", action="version", version=version("globaltensor"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "run a script once on each of several ranks"
+    run = commands.add_parser("run", help=summary, description=summary)
+    run.add_argument(
+        "-n",
+        dest="ranks",
+        type=_rank_count,
+        default=2,
+        metavar="N",
+        help=f"the number of ranks, from 1 to {MOST_RANKS} (default: 2)",
+    )
+    run.add_argument("script", type=_script, help="the Python file to run")
+    args = run.add_argument("args", nargs=argparse.REMAINDER, help="arguments for the script")
+    args.required = False
+    return parser
+
+
+def _rank_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= MOST_RANKS:
+        raise argparse.ArgumentTypeError(f"expected 1 to {MOST_RANKS} ranks, not {text!r}")
+    return int(text)
+
+
+def _script(text: str) -> str:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    return text
+
+
+def _run_simulated(script: str, args: list[str], ranks: int) -> int:
+    path = Path(script).absolute()
+    sys.path.insert(0, str(path.resolve().parent))
+    try:
+        simulate(partial(_run_as_main, path, [script, *args]), ranks)
+    except Exception as error:
+        traceback.print_exception(error.with_traceback(_from_script(error.__traceback__, path)))
+        return 1
+    return 0
+
+
+def _run_as_main(path: Path, argv: list[str]) -> None:
+    # runpy would edit the `sys.argv` list, which all ranks share until they replace it.
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = str(path)
+    sys.argv = list(argv)
+    seed_generators(current_world().rank)
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except SystemExit as ending:
+        if ending.code not in (0, None):
+            print(f"exited with {ending.code!r}", file=sys.stderr)
+            raise SystemExit(ending.code if isinstance(ending.code, int) else 1) from None
+
+
+def _from_script(frames: TracebackType | None, path: Path) -> TracebackType | None:
+    """Drop the frames of the launcher."""
+    while frames is not None and frames.tb_frame.f_code.co_filename != str(path):
+        frames = frames.tb_next
+    return frames

@@ -1,0 +1,1 @@
+"""Immutable descriptions of where a tensor lives. Nothing here communicates."""

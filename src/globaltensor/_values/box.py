@@ -1,0 +1,39 @@
+"""Rectangular regions of a tensor's index space."""
+
+import math
+
+Shape = tuple[int, ...]
+Box = tuple[range, ...]
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(range(size) for size in shape)
+
+
+def extent(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def cut(box: Box, dim: int, parts: int, index: int) -> Box:
+    """Return one of ``parts`` balanced pieces. The first pieces get the extra elements."""
+    size, extra = divmod(len(box[dim]), parts)
+    start = box[dim].start + index * size + min(index, extra)
+    return (*box[:dim], range(start, start + size + (index < extra)), *box[dim + 1 :])
+
+
+def overlap(first: Box, second: Box) -> Box:
+    return tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop))
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def within(inner: Box, outer: Box) -> tuple[slice, ...]:
+    """Return the index that selects ``inner`` from a tensor that holds ``outer``."""
+    return tuple(
+        slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True)
+    )

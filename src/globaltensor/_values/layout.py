@@ -1,0 +1,113 @@
+"""A placement with one SBP for each of its axes, and the piece that this gives each rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from globaltensor._values.box import Box, Shape, cut, extent, whole
+from globaltensor._values.placement import Placement, grid_shape, members, position
+from globaltensor._values.sbp import Sbp, broadcast, partial_sum, short_name, split_dim
+
+SbpArgument = Sbp | Sequence[Sbp]
+
+
+@dataclass(frozen=True)
+class Layout:
+    placement: Placement
+    sbp: tuple[Sbp, ...]
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return members(self.placement)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each rank of the placement holds the whole value."""
+        axes = zip(self.sbp, grid_shape(self.placement), strict=True)
+        return all(sbp == broadcast or size == 1 for sbp, size in axes)
+
+    def box(self, shape: Shape, rank: int) -> Box | None:
+        """Return the indices that ``rank`` holds, or None if it is outside the placement."""
+        coordinates = position(self.placement, rank)
+        if coordinates is None:
+            return None
+        box = whole(shape)
+        for sbp, size, index in zip(self.sbp, grid_shape(self.placement), coordinates, strict=True):
+            if (dim := split_dim(sbp)) is not None:
+                box = cut(box, dim, size, index)
+        return box
+
+    def piece_shape(self, shape: Shape, rank: int) -> Shape:
+        """Return the shape of the piece, which is empty outside the placement."""
+        box = self.box(shape, rank)
+        return (0,) * max(len(shape), 1) if box is None else extent(box)
+
+    def index_along(self, sbp: Sbp, rank: int) -> tuple[int, ...]:
+        """Return the coordinates of ``rank`` on the axes that have this SBP."""
+        coordinates = position(self.placement, rank) or ()
+        return tuple(index for index, own in zip(coordinates, self.sbp, strict=False) if own == sbp)
+
+    def dual(self) -> "Layout":
+        """Return the layout in which the gradients of the pieces make up the gradient."""
+        swapped = {broadcast: partial_sum, partial_sum: broadcast}
+        return Layout(self.placement, tuple(swapped.get(sbp, sbp) for sbp in self.sbp))
+
+    def __str__(self) -> str:
+        return _in_words(self)
+
+
+@lru_cache(maxsize=1024)
+def _in_words(layout: Layout) -> str:
+    names, placement = ",".join(map(short_name, layout.sbp)), layout.placement
+    return f"{names} on {placement.type} {placement.ranks.tolist()}"
+
+
+def replicated(placement: Placement) -> Layout:
+    """Return the layout in which every rank of ``placement`` holds the whole value."""
+    return Layout(placement, (broadcast,) * len(grid_shape(placement)))
+
+
+@lru_cache(maxsize=64)
+def everywhere(type: str, world_size: int) -> Layout:
+    """Return the layout in which every rank of the world holds the whole value."""
+    return replicated(Placement(type, range(world_size)))
+
+
+def parse_layout(placement: Any, sbp: Any, world_size: int) -> Layout:
+    """Return the layout that a user's arguments describe, or say what is wrong with them."""
+    if not isinstance(placement, Placement):
+        raise TypeError(
+            f'placement must be a placement, such as placement("cpu", [0, 1]), not {placement!r}.'
+        )
+    entries = tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)
+    if not all(isinstance(entry, Sbp) for entry in entries):
+        raise TypeError(
+            "sbp must be sbp.split(dim), sbp.broadcast or sbp.partial_sum, or a list of them, "
+            f"not {sbp!r}."
+        )
+    if (highest := max(members(placement))) >= world_size:
+        raise ValueError(
+            f"Every rank of a placement must exist, but {placement} has rank {highest} and the "
+            f"world size is {world_size}. Use ranks below {world_size}, or start more: "
+            f"globaltensor run -n {highest + 1} script.py"
+        )
+    if len(entries) != (axes := len(grid_shape(placement))):
+        raise ValueError(
+            f"sbp needs one entry for each dimension of the placement's grid, but {placement} has "
+            f"{axes} and sbp={list(entries)} has {len(entries)}. "
+            f"Pass {axes} of them, such as sbp={[broadcast] * axes}."
+        )
+    return Layout(placement, entries)
+
+
+def check_split_dims(layout: Layout, shape: Shape) -> None:
+    """Raise unless a tensor of this shape has every dimension that ``layout`` splits."""
+    for sbp in layout.sbp:
+        if (dim := split_dim(sbp)) is not None and dim >= len(shape):
+            choice = f"split a dimension below {len(shape)}, or use" if shape else "use"
+            raise ValueError(
+                f"The split dimension is out of range: {sbp} needs at least {dim + 1} "
+                f"dimension{'s' * (dim > 0)}, but the shape is {tuple(shape)}. "
+                f"Instead, {choice} sbp.broadcast."
+            )

@@ -1,0 +1,111 @@
+"""A grid of ranks, and the type of device on which they hold data."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from globaltensor._naming import public
+from globaltensor._world.current import current_world
+
+_DEVICE_TYPES = ("cpu", "cuda", "meta")
+
+
+@public("globaltensor.placement")
+class Placement:
+    """The ranks that hold a global tensor, arranged in a grid, and their type of device."""
+
+    __slots__ = ("_flat", "_grid", "_hash", "_index_of", "_type")
+
+    def __init__(self, type: str, ranks: Sequence[Any] | npt.NDArray[np.integer]) -> None:
+        if type not in _DEVICE_TYPES:
+            raise ValueError(
+                f"The type of a placement is 'cpu', 'cuda' or 'meta', without an index, not "
+                f'{type!r}. For example: placement("cpu", ranks=[0, 1]).'
+            )
+        grid = _grid_of(ranks)
+        self._type = type
+        self._grid: tuple[int, ...] = grid.shape
+        self._flat: tuple[int, ...] = tuple(grid.ravel().tolist())
+        self._index_of = {rank: index for index, rank in enumerate(self._flat)}
+        self._hash = hash((_DEVICE_TYPES.index(type), self._grid, self._flat))
+        if min(self._flat) < 0:
+            raise ValueError(
+                f"A rank cannot be negative, but ranks={grid.tolist()} has {min(self._flat)}. "
+                "Ranks count from 0."
+            )
+        if len(self._index_of) < len(self._flat):
+            repeated = Counter(self._flat).most_common(1)[0][0]
+            raise ValueError(
+                f"A placement cannot have duplicate ranks, but ranks={grid.tolist()} has "
+                f"rank {repeated} more than once. List each rank once."
+            )
+
+    @staticmethod
+    def all(type: str) -> "Placement":
+        """Return the placement with every rank of the world on one axis."""
+        return Placement(type, np.arange(current_world().size))
+
+    @property
+    def type(self) -> str:
+        """The type of device: ``"cpu"``, ``"cuda"`` or ``"meta"``."""
+        return self._type
+
+    @property
+    def ranks(self) -> npt.NDArray[np.int64]:
+        """The grid of ranks, as a new NumPy array."""
+        return np.array(self._flat, dtype=np.int64).reshape(self._grid)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Placement):
+            return NotImplemented
+        return (self._type, self._grid, self._flat) == (other._type, other._grid, other._flat)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f'placement(type="{self._type}", ranks={self.ranks.tolist()})'
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Placement, (self._type, self.ranks.tolist())
+
+
+def _grid_of(ranks: Any) -> npt.NDArray[np.integer]:
+    try:
+        grid = np.asarray(ranks.tolist() if isinstance(ranks, torch.Tensor) else ranks)
+    except ValueError:
+        raise ValueError(
+            f"The ranks of a placement must form a rectangular grid, but {ranks!r} is ragged. "
+            "Give every row the same length, as in [[0, 1], [2, 3]]."
+        ) from None
+    if grid.size == 0:
+        raise ValueError(f"A placement needs at least one rank, but ranks={ranks!r} has none.")
+    if grid.ndim == 0 or grid.dtype.kind not in "iu":
+        raise TypeError(
+            f"The ranks of a placement are a list of integers, such as [0, 1], or a nested list, "
+            f"not {ranks!r}."
+        )
+    return grid
+
+
+def members(placement: Placement) -> tuple[int, ...]:
+    """Return the ranks of ``placement`` in its own order."""
+    return placement._flat
+
+
+def grid_shape(placement: Placement) -> tuple[int, ...]:
+    """Return the number of ranks along each axis."""
+    return placement._grid
+
+
+def position(placement: Placement, rank: int) -> tuple[int, ...] | None:
+    """Return the coordinates of ``rank`` in the grid, or None if it is outside."""
+    index, grid = placement._index_of.get(rank), placement._grid
+    if index is None:
+        return None
+    return tuple(index // math.prod(grid[axis + 1 :]) % size for axis, size in enumerate(grid))

@@ -1,0 +1,1 @@
+"""Who am I, and how do bytes reach another rank."""

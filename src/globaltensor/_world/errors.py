@@ -1,0 +1,95 @@
+"""Error messages that say what each rank did."""
+
+import os
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from globaltensor._naming import public
+from globaltensor._world.interface import Intent
+
+_MOST_LINES = 16
+_OUR_CODE = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
+_PYTHON_CODE = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen ")
+
+
+@public("globaltensor.OutOfStepError")
+class OutOfStepError(RuntimeError):
+    """Ranks that must communicate are not making the same call."""
+
+
+class Waiting(NamedTuple):
+    """A rank that is inside an exchange, and the line of the user's code that took it there."""
+
+    intent: Intent
+    line: str
+
+
+def user_line(frame: FrameType | None) -> str:
+    """Return ``file:line`` of the innermost caller that is not this package, torch or Python."""
+    while frame is not None:
+        path = frame.f_code.co_filename
+        is_python = path.startswith(_PYTHON_CODE) and "site-packages" not in path
+        if not is_python and not path.startswith(_OUR_CODE):
+            return f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return text such as ``rank 1`` or ``ranks 0, 2-5``."""
+    ordered = sorted(ranks)
+    names: list[str] = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        names += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(names)}"
+
+
+def per_rank(rule: str, values: Mapping[int, str], way_out: str) -> str:
+    """Return a message of the broken rule, each rank's value and a way out."""
+    if len(values) <= _MOST_LINES:
+        lines = [f"  rank {rank}: {values[rank]}" for rank in sorted(values)]
+    else:
+        alike = defaultdict(list)
+        for rank in sorted(values):
+            alike[values[rank]].append(rank)
+        lines = [f"  {name_ranks(ranks)}: {value}" for value, ranks in alike.items()]
+    return "\n".join([rule, *lines, way_out])
+
+
+def describe(doing: Mapping[int, Waiting | str]) -> dict[int, str]:
+    """Put what each rank is doing into words."""
+    intents = {state.intent for state in doing.values() if isinstance(state, Waiting)}
+    look_alike = len({str(intent) for intent in intents}) < len(intents)
+
+    def in_words(state: Waiting | str) -> str:
+        if isinstance(state, str):
+            return state
+        which = f" (tensor #{state.intent.fingerprint & 0xFFFFFF:06x})" if look_alike else ""
+        return f"{state.intent}{which}{f', at {state.line}' if state.line else ''}"
+
+    return {rank: in_words(state) for rank, state in doing.items()}
+
+
+def out_of_step(doing: Mapping[int, Waiting | str]) -> str:
+    """Return the message of an :class:`OutOfStepError`."""
+    intents = {state.intent for state in doing.values() if isinstance(state, Waiting)}
+    way_out = "Every rank must make the same communicating calls, in the same order."
+    if len(intents) > 1 and len({str(intent) for intent in intents}) == 1:
+        way_out = (
+            "The calls match but the tensors do not. Every rank must pass the same tensor, "
+            "computed by the same operators with the same numbers."
+        )
+    elif any(intent.action == "print" for intent in intents):
+        way_out += (
+            "\nPrinting a global tensor communicates. To print on one rank only, "
+            "call text = str(x) on every rank first."
+        )
+    return per_rank("The ranks are out of step.", describe(doing), way_out)

@@ -1,0 +1,79 @@
+"""Notices a simulated rank that holds the baton and will never pass it on."""
+
+import ctypes
+import dis
+import sys
+import threading
+import time
+from collections.abc import Collection
+from types import FrameType
+
+from globaltensor._world.interface import timeout_seconds
+
+_LOCK_PATIENCE_S = 3.0
+# A thread that waits for a lock uses no processor time, however often it is seen on one line.
+_IDLE_PROCESSOR_SHARE = 0.25
+_CALL_PREPARATION = {"PRECALL", "PUSH_NULL", "CACHE"}
+
+
+class Watchdog:
+    """Judges the running rank from samples that the supervising thread takes."""
+
+    def __init__(self) -> None:
+        self._timeout = timeout_seconds()
+        self._background = {thread for thread in threading.enumerate() if thread.daemon}
+        self._turn, self._turn_began = -1, 0.0
+        self._position: tuple[FrameType, int] | None = None
+        self._still_since, self._processor_time = 0.0, 0.0
+
+    def verdict(
+        self, turn: int, frame: FrameType, ours: Collection[threading.Thread | None]
+    ) -> tuple[str, str] | None:
+        """Return what is wrong and a way out, or None while waiting longer could help."""
+        now = time.monotonic()
+        if turn != self._turn:
+            self._turn, self._turn_began, self._position = turn, now, None
+        if (frame, frame.f_lasti) != self._position:
+            self._position = frame, frame.f_lasti
+            self._still_since, self._processor_time = now, time.process_time()
+        still = now - self._still_since
+        idle = time.process_time() - self._processor_time < _IDLE_PROCESSOR_SHARE * still
+        helpers = set(threading.enumerate()) - self._background - set(ours)
+        if still > _LOCK_PATIENCE_S and idle and not helpers and _acquires_lock(frame):
+            return (
+                "is blocked on a Python lock that only a paused rank could release",
+                "Simulated ranks take turns, so they cannot wait for each other on a lock. "
+                "Do not communicate while holding one: not while a module is being imported, "
+                "nor in a functools.cached_property.",
+            )
+        if now - self._turn_began > self._timeout:
+            return (
+                f"has kept the others waiting for {self._timeout:g} seconds",
+                "If it is only slow, set GLOBALTENSOR_TIMEOUT to a larger number of seconds.",
+            )
+        return None
+
+
+def _acquires_lock(frame: FrameType) -> bool:
+    """Return whether the frame is in ``with lock:`` or in ``lock.acquire()`` without a timeout."""
+    *earlier, current = (
+        instruction
+        for instruction in dis.get_instructions(frame.f_code)
+        if instruction.offset <= frame.f_lasti and instruction.opname not in _CALL_PREPARATION
+    )
+    # Python 3.11 may already run the callee while it prepares the call.
+    callee = earlier[-1] if current.opname == "CALL" else current
+    return current.opname == "BEFORE_WITH" or callee.argrepr.endswith(("acquire", "__enter__"))
+
+
+def frame_of(thread: threading.Thread | None) -> FrameType | None:
+    """Return the innermost frame of a thread, if it is running."""
+    return sys._current_frames().get(thread.ident) if thread and thread.ident else None
+
+
+def interrupt(thread: threading.Thread, error: type[BaseException]) -> None:
+    """Raise ``error`` in another thread, as soon as that thread runs Python code."""
+    if thread.ident is not None:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread.ident), ctypes.py_object(error)
+        )
