@@ -1,0 +1,138 @@
+"""The pytest side of the gate: files become collectors, and transcripts become tests."""
+
+import doctest
+import os
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pytest
+from _pytest.doctest import DoctestModule, DoctestTextfile, _get_checker, get_optionflags
+
+from globaltensor._tools.gate.finding import PythonFile, Text, read_page
+from globaltensor._tools.gate.judging import Judge
+from globaltensor._tools.gate.parsing import MalformedExampleError, Transcript, parse, rank_count
+from globaltensor._tools.gate.running import run_simulated
+
+_PAGES = (".rst", ".md")
+_RUN_WHEN_IMPORTED = ("__main__.py", "setup.py")
+
+
+class Gate:
+    """The plugin object, which exists only when ``--doctest-ranks`` is given."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        if not config.pluginmanager.has_plugin("doctest"):
+            raise pytest.UsageError("--doctest-ranks needs pytest's own doctest plugin.")
+        try:
+            self._world_size = rank_count(config.getoption("doctest_ranks"))
+        except ValueError as error:
+            raise pytest.UsageError(f"--doctest-ranks: {error}") from None
+        self._checker = _get_checker()  # this also registers NUMBER and pytest's other flags
+        try:
+            self._flags = get_optionflags(config)
+        except KeyError as error:
+            raise pytest.UsageError(f"doctest_optionflags: there is no flag {error}.") from None
+        self._report_all = config.getoption("doctest_continue_on_failure")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(
+        self, file_path: Path, parent: pytest.Collector
+    ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+        """Take over the files that pytest's doctest plugin would run on one rank."""
+        found = yield
+        others = [node for node in found if not isinstance(node, DoctestModule | DoctestTextfile)]
+        if file_path.suffix in (".py", *_PAGES) or len(others) < len(found):
+            others.append(ExampleFile.from_parent(parent, path=file_path, gate=self))
+        return others
+
+    def check(
+        self, transcript: Transcript, module: ModuleType | None, doctest_namespace: dict[str, Any]
+    ) -> None:
+        """Run ``transcript`` and fail if any rank does not do what it says."""
+        wanted = [example for example in transcript.examples if not example.flags_on & doctest.SKIP]
+        if not wanted:
+            pytest.skip("every example is marked +SKIP")
+        transcript = replace(transcript, examples=wanted)
+        judge = Judge(transcript, transcript.ranks or self._world_size, self._flags, self._checker)
+        variables = (vars(module) if module else {}) | doctest_namespace
+        reports = judge.reports(run_simulated(transcript, judge.world_size, variables))
+        if reports:
+            pytest.fail("\n".join(reports if self._report_all else reports[:1]), pytrace=False)
+
+
+class ExampleFile(pytest.Module):
+    """A page or a module. Only a module with examples is imported."""
+
+    def __init__(self, *, gate: Gate, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._gate = gate
+        self._module: ModuleType | None = None
+
+    def collect(self) -> Iterable[pytest.Item]:
+        try:
+            texts = self._texts()
+        except (MalformedExampleError, SyntaxError, UnicodeDecodeError) as error:
+            raise self.CollectError(f"{self.path} cannot be read: {error}") from None
+        uses: Counter[str] = Counter()
+        for text in texts:
+            for line, test in self._tests(text):
+                uses[text.name] += 1
+                name = text.name if uses[text.name] == 1 else f"{text.name}[{uses[text.name]}]"
+                yield ExampleTest.from_parent(self, name=name, callobj=test, line=line)
+
+    def _getobj(self) -> ModuleType:
+        # pytest asks for the module behind each collector, which a page does not have.
+        return self._module or ModuleType(self.path.stem)
+
+    def _texts(self) -> list[Text]:
+        if self.path.suffix != ".py":
+            return [read_page(self.path, self.config.getini("doctest_encoding"))]
+        source = PythonFile(self.path)
+        texts = source.docstrings()
+        if (texts or source.may_attach_examples()) and self.path.name not in _RUN_WHEN_IMPORTED:
+            self._module = self._import()
+            texts += source.attached()
+        return sorted(texts, key=lambda text: text.prompt_lines or [])
+
+    def _import(self) -> ModuleType:
+        try:
+            module: ModuleType = super()._getobj()  # type: ignore[no-untyped-call]
+        except self.CollectError:
+            if self.config.getoption("doctest_ignore_import_errors"):
+                pytest.skip(f"unable to import {self.path}")
+            raise
+        return module
+
+    def _tests(self, text: Text) -> Iterator[tuple[int, Callable[..., None]]]:
+        try:
+            transcripts = parse(text.content, self._shown_path(), text.prompt_lines)
+        except MalformedExampleError as error:
+            # A collection error would keep all other examples from running.
+            yield error.line, partial(_fail, str(error))
+            return
+        for transcript in transcripts:
+            yield transcript.examples[0].line, partial(self._gate.check, transcript, self._module)
+
+    def _shown_path(self) -> str:
+        start = self.config.invocation_params.dir
+        return str(self.path.relative_to(start) if self.path.is_relative_to(start) else self.path)
+
+
+class ExampleTest(pytest.Function):
+    """One transcript. Being a function, it gets autouse fixtures and ``doctest_namespace``."""
+
+    def __init__(self, *, line: int, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._line = line
+
+    def reportinfo(self) -> tuple[os.PathLike[str], int, str]:
+        return self.path, self._line - 1, f"[doctest] {self.name}"
+
+
+def _fail(message: str) -> None:
+    pytest.fail(message, pytrace=False)
