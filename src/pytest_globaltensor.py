@@ -14,6 +14,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="N",
         help="run the examples in .py, .rst and .md files on N ranks, and check each rank's output",
     )
+    group.addoption(
+        "--doctest-backend",
+        choices=["simulated", "processes"],
+        help="what the ranks of --doctest-ranks are (default: simulated)",
+    )
+    group.addoption(
+        "--doctest-timeout",
+        type=float,
+        default=30.0,
+        metavar="SECONDS",
+        help="on processes, fail when no rank finishes an example for this long (default: 30)",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -21,3 +33,5 @@ def pytest_configure(config: pytest.Config) -> None:
         from globaltensor._tools.gate.plugin import Gate
 
         config.pluginmanager.register(Gate(config), "globaltensor-gate")
+    elif config.getoption("doctest_backend") is not None:
+        raise pytest.UsageError("--doctest-backend needs --doctest-ranks=N as well.")

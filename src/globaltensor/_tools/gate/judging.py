@@ -30,6 +30,8 @@ class Judge:
 
     def complaint(self, outcome: Outcome) -> str:
         """Return what is wrong with ``outcome``, or an empty string."""
+        if outcome.cut_short:
+            return f"{outcome.cut_short}\n"
         example = self.transcript.examples[outcome.position]
         flags = (self.flags | example.flags_on) & ~example.flags_off
         # Shared output may itself have labels: those of a simulation inside the example.

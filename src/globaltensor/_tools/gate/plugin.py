@@ -16,10 +16,13 @@ from _pytest.doctest import DoctestModule, DoctestTextfile, _get_checker, get_op
 from globaltensor._tools.gate.finding import PythonFile, Text, read_page
 from globaltensor._tools.gate.judging import Judge
 from globaltensor._tools.gate.parsing import MalformedExampleError, Transcript, parse, rank_count
-from globaltensor._tools.gate.running import run_simulated
+from globaltensor._tools.gate.pool import Pool, PoolError
+from globaltensor._tools.gate.running import Outcome, run_simulated
+from globaltensor._world.errors import OutOfStepError
 
 _PAGES = (".rst", ".md")
 _RUN_WHEN_IMPORTED = ("__main__.py", "setup.py")
+_LONGEST_TIMEOUT_S = 86_400
 
 
 class Gate:
@@ -37,7 +40,19 @@ class Gate:
             self._flags = get_optionflags(config)
         except KeyError as error:
             raise pytest.UsageError(f"doctest_optionflags: there is no flag {error}.") from None
+        self._timeout = config.getoption("doctest_timeout")
+        if not 0 < self._timeout <= _LONGEST_TIMEOUT_S:
+            raise pytest.UsageError(
+                f"--doctest-timeout must be above 0 and at most {_LONGEST_TIMEOUT_S} seconds, "
+                f"not {self._timeout:g}."
+            )
+        self._backend = config.getoption("doctest_backend") or "simulated"
         self._report_all = config.getoption("doctest_continue_on_failure")
+        self._pools: dict[int, Pool] = {}
+
+    def pytest_unconfigure(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(
@@ -59,10 +74,22 @@ class Gate:
             pytest.skip("every example is marked +SKIP")
         transcript = replace(transcript, examples=wanted)
         judge = Judge(transcript, transcript.ranks or self._world_size, self._flags, self._checker)
-        variables = (vars(module) if module else {}) | doctest_namespace
-        reports = judge.reports(run_simulated(transcript, judge.world_size, variables))
+        try:
+            reports = judge.reports(self._run(judge, module, doctest_namespace))
+        except (OutOfStepError, PoolError) as error:
+            reports = [f"{transcript.path}:{wanted[0].line}: {error}"]
         if reports:
-            pytest.fail("\n".join(reports if self._report_all else reports[:1]), pytrace=False)
+            _fail("\n".join(reports if self._report_all else reports[:1]))
+
+    def _run(
+        self, judge: Judge, module: ModuleType | None, variables: dict[str, Any]
+    ) -> list[Outcome]:
+        transcript, size = judge.transcript, judge.world_size
+        if (transcript.backend or self._backend) == "simulated":
+            return run_simulated(transcript, size, (vars(module) if module else {}) | variables)
+        if size not in self._pools:
+            self._pools[size] = Pool(size, self._timeout)
+        return self._pools[size].run(transcript, module, variables, judge.complaint)
 
 
 class ExampleFile(pytest.Module):

@@ -6,6 +6,7 @@ import io
 import linecache
 import traceback
 from collections.abc import Iterator, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 from globaltensor._tools.gate.parsing import Example, Transcript
@@ -26,6 +27,8 @@ class Outcome(NamedTuple):
     exception: str = ""
     """The type, message and notes, as at the end of a traceback."""
     stack: str = ""
+    cut_short: str = ""
+    """Why the example never came to its end."""
 
 
 def run_simulated(
@@ -72,7 +75,7 @@ class _DisplayExpressions(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def _compile(example: Example, filename: str) -> Any:
+def _compile(example: Example, filename: str) -> CodeType:
     tree = ast.parse("\n" * (example.line - 1) + example.source, filename)
     _DisplayExpressions().visit(tree)
     return compile(tree, filename, "exec", dont_inherit=True)
