@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterable
 
 from globaltensor._world.interface import Intent, Note, Receive, Send, World
+from globaltensor._world.processes import ProcessWorld
+from globaltensor._world.rendezvous import find_seat
 
 
 class _Alone(World):
@@ -30,8 +32,21 @@ _ALONE = _Alone(rank=0, size=1, local_rank=0)
 this_thread = _ThisThread()
 # The simulated rank that is running. Threads that a rank starts act on its behalf.
 baton_holder: World | None = None
+_this_process: World | None = None
+_joining = threading.Lock()
 
 
 def current_world() -> World:
     """Return the calling rank's world."""
-    return this_thread.world or baton_holder or _ALONE
+    return this_thread.world or baton_holder or _this_process or _join_job()
+
+
+def _join_job() -> World:
+    # Being alone is never remembered, as the program may yet initialise a process group.
+    global _this_process
+    seat = find_seat()
+    if seat is None or seat.size == 1:
+        return _ALONE
+    with _joining:
+        _this_process = _this_process or ProcessWorld(seat)
+    return _this_process

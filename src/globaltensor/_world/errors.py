@@ -14,6 +14,9 @@ import torch
 from globaltensor._naming import public
 from globaltensor._world.interface import Intent
 
+FINISHED = "has finished its program"
+IF_ONLY_SLOW = "If a rank is only slow, set GLOBALTENSOR_TIMEOUT to a larger number of seconds."
+
 _MOST_LINES = 16
 _OUR_CODE = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
 _PYTHON_CODE = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen ")

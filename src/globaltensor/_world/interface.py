@@ -71,5 +71,7 @@ def timeout_seconds() -> float:
     except ValueError:
         seconds = 0.0
     if not seconds > 0:
-        raise ValueError(f"GLOBALTENSOR_TIMEOUT must be a positive number of seconds, not {text!r}.")
+        raise ValueError(
+            f"GLOBALTENSOR_TIMEOUT must be a positive number of seconds, not {text!r}."
+        )
     return seconds

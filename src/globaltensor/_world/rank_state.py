@@ -31,7 +31,7 @@ class RankState(NamedTuple):
             torch.get_default_dtype(),
             torch.get_rng_state(),
             random.getstate(),
-            np.random.get_bit_generator(),
+            np.random.get_bit_generator(),  # type: ignore[attr-defined]
             dict(np.random.get_state(legacy=False)),
         )
 
@@ -41,7 +41,7 @@ class RankState(NamedTuple):
         torch.set_default_dtype(self.default_dtype)
         torch.set_rng_state(self.torch_random)
         random.setstate(self.python_random)
-        np.random.set_bit_generator(self.numpy_generator)
+        np.random.set_bit_generator(self.numpy_generator)  # type: ignore[attr-defined]
         np.random.set_state(self.numpy_random)
 
 

@@ -22,6 +22,7 @@ import torch
 from globaltensor._naming import public
 from globaltensor._world import current
 from globaltensor._world.errors import (
+    FINISHED,
     OutOfStepError,
     Waiting,
     describe,
@@ -111,7 +112,7 @@ class _Rank(World):
     def doing(self) -> Waiting | str:
         if self.waiting:
             return Waiting(self.waiting[0], user_line(self.waiting[1]))
-        return "has finished its program" if self.finished else "has not started"
+        return FINISHED if self.finished else "has not started"
 
 
 class _Simulation:

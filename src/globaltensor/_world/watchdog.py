@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection
 from types import FrameType
 
+from globaltensor._world.errors import IF_ONLY_SLOW
 from globaltensor._world.interface import timeout_seconds
 
 _LOCK_PATIENCE_S = 3.0
@@ -47,10 +48,7 @@ class Watchdog:
                 "nor in a functools.cached_property.",
             )
         if now - self._turn_began > self._timeout:
-            return (
-                f"has kept the others waiting for {self._timeout:g} seconds",
-                "If it is only slow, set GLOBALTENSOR_TIMEOUT to a larger number of seconds.",
-            )
+            return f"has kept the others waiting for {self._timeout:g} seconds", IF_ONLY_SLOW
         return None
 
 

@@ -1,0 +1,158 @@
+"""Messages and tensors to and from one other process, carried by gloo.
+
+A wait in gloo cannot be interrupted, and may never end if the peer dies. So only background
+threads wait there, and they report to an inbox, on which a rank can wait and still see Ctrl-C.
+"""
+
+import contextlib
+import pickle
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import torch
+
+from globaltensor._world.rendezvous import Group, Work
+
+# gloo aborts on a message that is longer than its buffer, but accepts a shorter one.
+FRAME_BYTES = 1 << 17
+_LENGTH = struct.Struct("<q")
+_MESSAGE_TAG, _SPARE_TAG, _FIRST_TENSOR_TAG = range(3)
+# A rank runs at most one exchange ahead of a peer, so with two its header never has to wait.
+_STANDING_RECEIVES = 2
+_MOST_UNCONFIRMED_FRAMES = 16
+_WAKE_WITHIN_S = 0.2
+
+
+class Gone(NamedTuple):
+    """The last message on a link."""
+
+    how: str
+
+
+class Moved(NamedTuple):
+    """The tensors of one call to :meth:`Link.move` have all been sent and received."""
+
+    epoch: int
+
+
+Inbox = SimpleQueue[tuple[int, object]]
+
+
+class Link:
+    """Puts each message from ``peer`` into ``inbox``, in order, and :class:`Gone` at the end."""
+
+    def __init__(self, group: Group, peer: int, inbox: Inbox) -> None:
+        self._group, self._peer, self._inbox = group, peer, inbox
+        self._unconfirmed: deque[Work] = deque()
+        self._sending = threading.RLock()
+        self._hung_up = False
+        self._mover: threading.Thread | None = None
+        self._listener = self._in_background(self._listen)
+
+    def send(self, message: object) -> None:
+        """Start sending an object of any size. A peer that is gone does not get it."""
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        data = _as_tensor(bytearray(_LENGTH.pack(len(body))) + body)
+        frames = data.split(FRAME_BYTES) if data.nbytes > FRAME_BYTES else [data]
+        with self._sending, contextlib.suppress(RuntimeError):
+            if self._hung_up:
+                return
+            self._hung_up = isinstance(message, Gone)
+            for frame in frames:
+                self._unconfirmed.append(self._group.send([frame], self._peer, _MESSAGE_TAG))
+                if len(self._unconfirmed) > _MOST_UNCONFIRMED_FRAMES:
+                    self._unconfirmed.popleft().wait()
+
+    def move(
+        self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor], epoch: int
+    ) -> None:
+        """Start moving contiguous tensors. :class:`Moved` follows, unless the peer goes first."""
+        # A tag for each epoch keeps what an abandoned exchange left behind from ever matching.
+        tag = _FIRST_TENSOR_TAG + epoch
+
+        def carry() -> None:
+            with contextlib.suppress(RuntimeError):
+                pending = [self._group.recv([buffer], self._peer, tag) for buffer in receives]
+                pending += [self._group.send([data], self._peer, tag) for data in sends]
+                while pending:
+                    pending.pop().wait()
+                self._inbox.put((self._peer, Moved(epoch)))
+
+        self._mover = self._in_background(carry)
+
+    def join(self, deadline: float) -> bool:
+        """Wait for the link's threads to end, and return whether they have."""
+        threads = [self._listener, self._mover or self._listener]
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in threads)
+
+    def cut(self) -> None:
+        """Wake the threads that wait on this group: gloo disconnects when a wait expires."""
+        with contextlib.suppress(RuntimeError):
+            never = self._group.recv([_as_tensor(bytearray(1))], self._peer, _SPARE_TAG)
+            never.wait(timedelta(milliseconds=1))
+
+    def _in_background(self, job: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=job, name=f"link to rank {self._peer}", daemon=True)
+        thread.start()
+        return thread
+
+    def _listen(self) -> None:
+        frames = self._frames()
+        message: object = None
+        while not isinstance(message, Gone):
+            message = _assemble(frames)
+            self._inbox.put((self._peer, message))
+        # The answer tells a leaving peer that all it sent has arrived; closing sooner can lose it.
+        self.send(message)
+
+    def _frames(self) -> Iterator[memoryview]:
+        """Yield frames until the connection is lost. Each is valid until the next is asked for."""
+        posted: deque[tuple[bytearray, Work]] = deque()
+
+        def post(buffer: bytearray) -> None:
+            with contextlib.suppress(RuntimeError):  # earlier frames may still have arrived
+                work = self._group.recv([_as_tensor(buffer)], self._peer, _MESSAGE_TAG)
+                posted.append((buffer, work))
+
+        for _ in range(_STANDING_RECEIVES):
+            post(bytearray(FRAME_BYTES))
+        with contextlib.suppress(RuntimeError):
+            while posted:
+                buffer, work = posted.popleft()
+                work.wait()
+                yield memoryview(buffer)
+                post(buffer)
+
+
+def close(links: Collection[Link], patience: float) -> None:
+    """End the threads of links on which :class:`Gone` was sent, by force if no answer comes."""
+    deadline = time.monotonic() + patience
+    unanswered = [link for link in links if not link.join(deadline)]
+    for link in unanswered:
+        link.cut()
+    deadline = time.monotonic() + _WAKE_WITHIN_S
+    for link in unanswered:
+        link.join(deadline)
+
+
+def _assemble(frames: Iterator[memoryview]) -> object:
+    """Return the next message."""
+    data = bytearray()
+    for frame in frames:
+        length = _LENGTH.size + _LENGTH.unpack_from(data or frame)[0]
+        data += frame[: length - len(data)]
+        if len(data) == length:
+            return pickle.loads(memoryview(data)[_LENGTH.size :])
+    return Gone("has died, or the connection to it was lost")
+
+
+def _as_tensor(data: bytearray) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
