@@ -1,14 +1,16 @@
 """The ``globaltensor`` command."""
 
 import argparse
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType
 
+from globaltensor._tools.launch import end_with_launcher, run_ranks
 from globaltensor._world.current import current_world
 from globaltensor._world.rank_state import seed_generators
 from globaltensor._world.simulated import MOST_RANKS, simulate
@@ -20,18 +22,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return the exit status."""
     options = _parser().parse_args(arguments)
     try:
-        return _run_simulated(options.script, options.args, options.ranks)
+        return _BACKENDS[options.backend]([options.script, *options.args], options.ranks)
     except KeyboardInterrupt:
         print("globaltensor: interrupted; every rank was stopped", file=sys.stderr)
         return _INTERRUPTED
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="globaltensor")
+    parser = argparse.ArgumentParser(prog="globaltensor", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("globaltensor"))
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "run a script once on each of several ranks"
-    run = commands.add_parser("run", help=summary, description=summary)
+    run = commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
     run.add_argument(
         "-n",
         dest="ranks",
@@ -39,6 +41,12 @@ def _parser() -> argparse.ArgumentParser:
         default=2,
         metavar="N",
         help=f"the number of ranks, from 1 to {MOST_RANKS} (default: 2)",
+    )
+    run.add_argument(
+        "--backend",
+        choices=_BACKENDS,
+        default="simulated",
+        help="ranks that take turns in this process (the default), or one local process each",
     )
     run.add_argument("script", type=_script, help="the Python file to run")
     args = run.add_argument("args", nargs=argparse.REMAINDER, help="arguments for the script")
@@ -58,15 +66,39 @@ def _script(text: str) -> str:
     return text
 
 
-def _run_simulated(script: str, args: list[str], ranks: int) -> int:
-    path = Path(script).absolute()
-    sys.path.insert(0, str(path.resolve().parent))
+def _run_simulated(argv: list[str], ranks: int) -> int:
+    path = _put_on_path(argv[0])
     try:
-        simulate(partial(_run_as_main, path, [script, *args]), ranks)
+        simulate(partial(_run_as_main, path, argv), ranks)
     except Exception as error:
-        traceback.print_exception(error.with_traceback(_from_script(error.__traceback__, path)))
+        _print_from_script(error, path)
         return 1
     return 0
+
+
+def _run_processes(argv: list[str], ranks: int) -> int:
+    # By default these signals would end the launcher before it could stop the ranks.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    return run_ranks([sys.executable, "-P", "-m", __name__, *argv], ranks)
+
+
+_BACKENDS = {"simulated": _run_simulated, "processes": _run_processes}
+
+
+def _be_one_process(argv: list[str]) -> None:
+    end_with_launcher()
+    path = _put_on_path(argv[0])
+    sys.excepthook = lambda _, error, __: _print_from_script(error, path)
+    _run_as_main(path, argv)
+
+
+def _put_on_path(script: str) -> Path:
+    """Let the script import its neighbours, as ``python script`` does, and return its path."""
+    path = Path(script).absolute()
+    sys.path.insert(0, str(path.resolve().parent))
+    return path
 
 
 def _run_as_main(path: Path, argv: list[str]) -> None:
@@ -83,8 +115,14 @@ def _run_as_main(path: Path, argv: list[str]) -> None:
             raise SystemExit(ending.code if isinstance(ending.code, int) else 1) from None
 
 
-def _from_script(frames: TracebackType | None, path: Path) -> TracebackType | None:
-    """Drop the frames of the launcher."""
+def _print_from_script(error: BaseException, path: Path) -> None:
+    """Print a traceback without the frames of the launcher."""
+    frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename != str(path):
         frames = frames.tb_next
-    return frames
+    if not isinstance(error, KeyboardInterrupt):
+        traceback.print_exception(error.with_traceback(frames))
+
+
+if __name__ == "__main__":
+    _be_one_process(sys.argv[1:])

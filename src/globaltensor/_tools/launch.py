@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -19,8 +20,11 @@ from globaltensor._world.output import LabelledStream
 Process = subprocess.Popen[bytes]
 
 LOOPBACK = "127.0.0.1"
-LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_ONLY = dict.fromkeys(
+    ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo"
+)
 _POLL_S = 0.05
+_LOOK_FOR_LAUNCHER_S = 0.5
 # Long enough for the other ranks to say what they were waiting for.
 _GRACE_AFTER_FAILURE_S = 4.0
 _GRACE_AFTER_SIGNAL_S = 2.0
@@ -33,27 +37,34 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def loopback_job(size: int) -> Iterator[list[dict[str, str]]]:
-    """Host the store at which ranks meet, and yield the environment variables of each rank."""
-    # Left to itself, rank 0 would host the store and listen on every interface.
-    listener = socket.create_server((LOOPBACK, 0))
+def loopback_store(port: int = 0) -> Iterator[int]:
+    """Host the store at which ranks meet, and yield its port, by default a free one."""
+    # Left to itself, torch would listen on every interface.
+    listener = socket.create_server((LOOPBACK, port))
     port = listener.getsockname()[1]
-    store = dist.TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-    shared = {
-        "WORLD_SIZE": str(size),
-        "LOCAL_WORLD_SIZE": str(size),
-        "MASTER_ADDR": LOOPBACK,
-        "MASTER_PORT": str(port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
-        "PYTHONUNBUFFERED": "1",
-    }
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        LOOPBACK, port, is_master=True, master_listen_fd=listener.detach(), multi_tenant=True
+    )
     try:
-        yield [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+        yield port
     finally:
         del store
+
+
+@contextlib.contextmanager
+def loopback_job(size: int) -> Iterator[list[dict[str, str]]]:
+    """Host a job's store, and yield the environment variables of each rank."""
+    with loopback_store() as port:
+        shared = LOOPBACK_ONLY | {
+            "WORLD_SIZE": str(size),
+            "LOCAL_WORLD_SIZE": str(size),
+            "MASTER_ADDR": LOOPBACK,
+            "MASTER_PORT": str(port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+            "PYTHONUNBUFFERED": "1",
+        }
+        yield [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
 @contextlib.contextmanager
@@ -72,7 +83,7 @@ def start_ranks(command: Sequence[str], size: int, **options: Any) -> Iterator[l
 
 def run_ranks(command: Sequence[str], size: int) -> int:
     """Run ``command`` once per rank, label the output, and return the job's exit status."""
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with start_ranks(command, size, **pipes) as processes, _Relay(processes) as relay:
         try:
             while (codes := _exit_codes(processes)).count(None) and not any(codes):
@@ -87,6 +98,18 @@ def run_ranks(command: Sequence[str], size: int) -> int:
         if code is not None and code < 0:
             print(f"globaltensor: rank {rank} ended: {signal.strsignal(-code)}", file=sys.stderr)
     return job_status(code for code in codes if code is not None)
+
+
+def end_with_launcher() -> None:
+    """In a rank: exit if the launcher is killed, and so cannot stop this process."""
+    launcher = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(_LOOK_FOR_LAUNCHER_S)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="launcher watch", daemon=True).start()
 
 
 def job_status(exit_codes: Iterable[int]) -> int:

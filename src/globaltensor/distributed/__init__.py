@@ -1,0 +1,1 @@
+"""Holds ``launch``, which starts a job with OneFlow's command line."""
