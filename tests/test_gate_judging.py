@@ -60,6 +60,7 @@ TRUE = {
     "[rank 0] 0\n[rank 1] 1\n[rank 2] 2",
     "source of a function": ">>> import inspect\n>>> def f():\n...     return 1\n"
     ">>> print(inspect.getsource(f), end='')\ndef f():\n    return 1",
+    "blanks at line ends": ">>> print('a  \\nb') \na\nb \t",
     "tabs": "\t>>> if True:\n\t...\tprint('a\tb', len('\t'))\n        a\tb 1",
     "fence": "```pycon\n>>> 1\n1\n```\n~~~\n>>> print('```')\n```\n~~~",
 }
@@ -105,7 +106,7 @@ def test_report_has_place_rank_and_diff():
     """
     assert reports(text, ranks=4) == [
         "page.rst:3: failed on ranks 2, 3 of 4\n"
-        '    >>> print("same", rank() // 2, sep="\\n")\n'
+        '  | >>> print("same", rank() // 2, sep="\\n")\n'
         "ranks 2, 3: output differs (- expected, + actual)\n"
         "      same\n"
         "    - 0\n"

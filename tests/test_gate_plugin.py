@@ -42,10 +42,11 @@ def test_without_the_flag_nothing_is_collected_or_imported(pytester):
 )
 def test_each_text_is_collected_once(pytester, arguments):
     pytester.makefile(".rst", page=RANK, prose="No examples.")
+    pytester.makefile(".MD", README=RANK)
     pytester.makefile(".md", page=f"```pycon\n{RANK}```\nProse.")
     pytester.makefile(".txt", test_page=RANK)
     pytester.makepyfile(module=f'"""\n{RANK}"""', test_plain="def test_plain(): pass")
-    gate(pytester, *arguments).assert_outcomes(passed=5)
+    gate(pytester, *arguments).assert_outcomes(passed=6)
     gate(pytester, *arguments, "page.rst", "page.md", "module.py").assert_outcomes(passed=3)
 
 

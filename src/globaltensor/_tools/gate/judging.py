@@ -12,9 +12,11 @@ from globaltensor._tools.gate.running import Outcome
 from globaltensor._world.errors import name_ranks
 
 _LABEL = re.compile(r"\[rank (\d+)\](?: |$)")
+# Nobody can see them, and editors add and strip them.
+_TRAILING_BLANKS = re.compile(r"(?<![ \t])[ \t]+$", re.MULTILINE)
 _TRACEBACK = "Traceback (most recent call last):\n"
 _EXPECTED_EXCEPTION = re.compile(
-    r"(?P<printed>.*?)^Traceback \(most recent call last\): *$.*?^(?P<exception>\w.*)",
+    r"(?P<printed>.*?)^Traceback \(most recent call last\):[ \t]*$.*?^(?P<exception>\w.*)",
     re.MULTILINE | re.DOTALL,
 )
 
@@ -71,7 +73,7 @@ class Judge:
         heading = f"{self.transcript.path}:{example.line}: failed on {failed} of {self.world_size}"
         source = ">>> " + example.source.rstrip("\n").replace("\n", "\n... ")
         details = [f"{name_ranks(ranks)}: {text}" for text, ranks in complaints.items()]
-        return "\n".join([heading, indent(source, "    "), *details])
+        return "\n".join([heading, indent(source, "  | "), *details])
 
     def _matches(self, expected: str, outcome: Outcome, flags: int) -> bool:
         if not outcome.exception:
@@ -87,6 +89,7 @@ class Judge:
         return self._same(parts["exception"], outcome.exception, flags)
 
     def _same(self, expected: str, actual: str, flags: int) -> bool:
+        expected, actual = _TRAILING_BLANKS.sub("", expected), _TRAILING_BLANKS.sub("", actual)
         if "\t" in expected or "\t" in actual:  # a tab has no one width
             expected, actual = (re.sub(r"[ \t]+", " ", text) for text in (expected, actual))
         return self.checker.check_output(expected, actual, flags)

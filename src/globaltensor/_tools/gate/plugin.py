@@ -61,7 +61,8 @@ class Gate:
         """Take over the files that pytest's doctest plugin would run on one rank."""
         found = yield
         others = [node for node in found if not isinstance(node, DoctestModule | DoctestTextfile)]
-        if file_path.suffix in (".py", *_PAGES) or len(others) < len(found):
+        is_ours = file_path.suffix == ".py" or file_path.suffix.lower() in _PAGES
+        if is_ours or len(others) < len(found):
             others.append(ExampleFile.from_parent(parent, path=file_path, gate=self))
         return others
 

@@ -1,5 +1,6 @@
 """One process of a pool: it reads jobs from standard input and answers on standard output."""
 
+import contextlib
 import importlib
 import importlib.util
 import io
@@ -20,6 +21,9 @@ import torch.distributed as dist
 
 from globaltensor._tools.gate.parsing import Transcript
 from globaltensor._tools.gate.running import run_on_this_rank
+from globaltensor._world.current import current_world
+from globaltensor._world.errors import OutOfStepError
+from globaltensor._world.interface import Intent
 from globaltensor._world.output import LabelledStream
 from globaltensor._world.rank_state import RankState
 
@@ -80,7 +84,18 @@ def _run(job: io.BytesIO, answers: Connection) -> None:
         for outcome in run_on_this_rank(transcript, (vars(module) if module else {}) | variables):
             answers.send(outcome)
     state.restore()
+    _wait_for_the_others()
     answers.send(Idle(reusable=dist.group.WORLD is group))
+
+
+def _wait_for_the_others() -> None:
+    """Make it an error at once, as on simulated ranks, to wait for this rank any longer."""
+    world = current_world()
+    world.serial = 0
+    while True:
+        with contextlib.suppress(OutOfStepError):  # the rank that was waiting reports it
+            world.share(Intent("has finished its program"), None)
+            return
 
 
 class _ModulePickler(pickle.Pickler):

@@ -1,0 +1,127 @@
+"""The gate on real processes. They are slow to start, so each run checks several things."""
+
+import os
+
+import pytest
+
+# pytester forgets the modules that a run imports, and torch cannot be imported twice.
+import globaltensor._tools.gate.plugin  # noqa: F401
+
+PRELUDE = """\
+>>> import os, pathlib, torch, torch.distributed as dist, globaltensor as flow
+>>> from globaltensor._world.current import current_world
+>>> from globaltensor._world.interface import Intent
+>>> rank = flow.env.get_rank()
+>>> pathlib.Path(f"{os.getpid()}.pid").touch()
+"""
+ALL_REDUCE = ">>> x = torch.tensor(rank + 1)\n>>> dist.all_reduce(x)\n>>> x\ntensor(3)\n"
+DEADLOCK = ">>> if rank == 1: current_world().share(Intent('wait'), None)\n"
+
+
+def run(pytester, *arguments, **pages):
+    """Run the pages in the order of their names. Their own examples start on line 6."""
+    pytester.makefile(".rst", **{name: PRELUDE + text for name, text in pages.items()})
+    return pytester.runpytest("--doctest-ranks=2", "--doctest-backend=processes", *arguments)
+
+
+def count_ended_processes(pytester):
+    pids = [int(path.stem) for path in pytester.path.glob("*.pid")]
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+    return len(pids)
+
+
+def test_one_pool_runs_every_test_that_passes(pytester):
+    pytester.makeconftest("""
+        import math
+        import pytest
+
+        @pytest.fixture(autouse=True)
+        def names(doctest_namespace):
+            doctest_namespace.update(math=math, answer=42)
+    """)
+    pytester.makepyfile(module='def one():\n    """\n    >>> one()\n    1\n    """\n    return 1')
+    result = run(
+        pytester,
+        "--import-mode=importlib",
+        "-Werror::UserWarning",
+        a_plain=ALL_REDUCE,
+        b_ours=">>> current_world().share(Intent('share'), rank)\n(0, 1)",
+        c_seeds=">>> torch.initial_seed()\n[rank 0] 0\n[rank 1] 1",
+        d_expected_deadlock=f"{DEADLOCK}[rank 1] Traceback (most recent call last):\n"
+        "[rank 1] globaltensor.OutOfStepError: ...rank 0: has finished its program...",
+        e_modes=">>> _ = torch.set_grad_enabled(False)\n>>> torch.set_default_dtype(torch.double)",
+        f_modes=">>> torch.is_grad_enabled(), torch.get_default_dtype()\n(True, torch.float32)",
+        g_namespace=">>> math.isqrt(answer)\n6",
+        h_streams=">>> _ = os.write(1, b'not for the gate')\n>>> os.read(0, 1)\nb''",
+        i_warnings=">>> import warnings\n>>> warnings.warn('x')\n"
+        "Traceback (most recent call last):\nUserWarning: x",
+        j_simulation=">>> flow.simulate(flow.env.get_rank, 3)\n[0, 1, 2]",
+    )
+    result.assert_outcomes(passed=11)
+    assert count_ended_processes(pytester) == 2
+
+
+def test_pool_is_replaced_after_each_kind_of_failure(pytester):
+    result = run(
+        pytester,
+        a_raises=">>> 1 / rank and dist.barrier()",
+        b_dies=">>> if rank == 1: os._exit(7)",
+        c_deadlock=DEADLOCK,
+        d_destroys=">>> dist.destroy_process_group()",
+        e_passes=ALL_REDUCE,
+    )
+    result.assert_outcomes(failed=3, passed=2)
+    result.stdout.fnmatch_lines(
+        [
+            "a_raises.rst:6: failed on rank 0 of 2",
+            "*ZeroDivisionError*",
+            "b_dies.rst:6: failed on rank 1 of 2",
+            "rank 1: the process ended (exit status 7).",
+            "c_deadlock.rst:6: failed on rank 1 of 2",
+            "*out of step*",
+        ]
+    )
+    assert count_ended_processes(pytester) == 10
+
+
+def test_hang_fails_at_the_timeout(pytester):
+    result = run(pytester, "--doctest-timeout=2", page=">>> if rank == 1: dist.barrier()")
+    result.stdout.fnmatch_lines(
+        [
+            "page.rst:6: failed on rank 1 of 2",
+            "*for 2 seconds.",
+            "  rank 0: has finished",
+            "  rank 1: at line 6",
+            "*--doctest-timeout*",
+        ]
+    )
+    assert count_ended_processes(pytester) == 2
+
+
+def test_markers_override_the_command_line(pytester):
+    processes = f">>> # backend: processes\n>>> # ranks: 3\n{PRELUDE}>>> dist.get_world_size()\n3"
+    pytester.makefile(".rst", processes=processes)
+    pytester.runpytest("--doctest-ranks=2").assert_outcomes(passed=1)
+    assert count_ended_processes(pytester) == 3
+
+    here = f">>> # backend: simulated\n>>> import os\n>>> os.getpid()\n{os.getpid()}"
+    pytester.makefile(".md", here=here)
+    arguments = "--doctest-ranks=2", "--doctest-backend=processes", "here.md"
+    pytester.runpytest(*arguments).assert_outcomes(passed=1)
+
+
+def test_what_processes_cannot_do_is_refused(pytester):
+    pytester.makeconftest("""
+        import pytest
+
+        @pytest.fixture(autouse=True)
+        def names(doctest_namespace):
+            doctest_namespace["local"] = lambda: None
+    """)
+    result = run(pytester, page="\n>>> # ranks: 33\n>>> pass")
+    result.stdout.fnmatch_lines(
+        ["page.rst:1: doctest_namespace cannot be sent*", "page.rst:8: *at most 32 processes*"]
+    )
+    assert count_ended_processes(pytester) == 0
