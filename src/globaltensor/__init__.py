@@ -1,7 +1,69 @@
 """Global tensors on PyTorch: one logical tensor, laid out over many ranks."""
 
-from globaltensor import env, sbp
+import sys as _sys
+from typing import Any as _Any
+
+from globaltensor import env, nn, sbp, utils
+from globaltensor._forwarding import forwarded as _forwarded
+from globaltensor._nn.containers import to_global, to_local
+from globaltensor._tensor.factories import (
+    arange,
+    empty,
+    eye,
+    full,
+    linspace,
+    ones,
+    rand,
+    randint,
+    randn,
+    randperm,
+    tensor,
+    zeros,
+)
+from globaltensor._tensor.mode import global_mode
+from globaltensor._tensor.tensor import Tensor
+from globaltensor._values.device import Device as device
 from globaltensor._values.placement import Placement as placement
+from globaltensor._world.copy import copy
 from globaltensor._world.errors import OutOfStepError
 from globaltensor._world.simulated import simulate
 from globaltensor.docstr import add_docstr
+
+__all__ = [
+    "OutOfStepError",
+    "Tensor",
+    "add_docstr",
+    "arange",
+    "copy",
+    "device",
+    "empty",
+    "env",
+    "eye",
+    "full",
+    "global_mode",
+    "linspace",
+    "nn",
+    "ones",
+    "placement",
+    "rand",
+    "randint",
+    "randn",
+    "randperm",
+    "sbp",
+    "simulate",
+    "tensor",
+    "to_global",
+    "to_local",
+    "utils",
+    "zeros",
+]
+
+for _name in ("autograd", "optim"):  # for `from globaltensor.optim import SGD`
+    _sys.modules[f"{__name__}.{_name}"] = _forwarded(_name)
+
+
+def __getattr__(name: str) -> _Any:
+    if name in ("distributed", "reference"):
+        return __import__(f"{__name__}.{name}", fromlist=["*"])
+    value = globals()[name] = _forwarded(name)
+    return value

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from globaltensor._values.box import Box, Shape, cut, extent, overlap, volume
+from globaltensor._values.box import Box, Shape, cut, extent, overlap, volume, within
 from globaltensor._values.layout import Layout
 from globaltensor._values.sbp import partial_sum
 
@@ -75,6 +75,18 @@ def plan(source: Layout, target: Layout, shape: Shape) -> Plan:
                 for receivers, terms in _assign_terms(source_terms, target_terms):
                     _deliver(result, cell, terms, receivers)
     return result
+
+
+@lru_cache(maxsize=4096)
+def own_slice(source: Layout, target: Layout, shape: Shape, rank: int) -> tuple[slice, ...] | None:
+    """Return where the rank's piece under ``target`` lies in its own, if no rank needs more."""
+    held, wanted = source.box(shape, rank), target.box(shape, rank)
+    if source.placement != target.placement or held is None or wanted is None or not all(wanted):
+        return None
+    axes = zip(source.sbp, target.sbp, strict=True)
+    if any((old == partial_sum) != (new == partial_sum) for old, new in axes):
+        return None
+    return None if plan(source, target, shape).elements_sent else within(wanted, held)
 
 
 def _tiles(layout: Layout, shape: Shape) -> dict[Box, list[Ranks]]:

@@ -1,6 +1,7 @@
 """A placement with one SBP for each of its axes, and the piece that this gives each rank."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -47,6 +48,27 @@ class Layout:
         """Return the coordinates of ``rank`` on the axes that have this SBP."""
         coordinates = position(self.placement, rank) or ()
         return tuple(index for index, own in zip(coordinates, self.sbp, strict=False) if own == sbp)
+
+    def holds_first_term(self, rank: int) -> bool:
+        """Return whether ``rank`` keeps a value that becomes partial. The others hold zeros."""
+        return not any(self.index_along(partial_sum, rank))
+
+    def parts(self, dim: int) -> int:
+        """Return into how many pieces a dimension is cut."""
+        axes = zip(self.sbp, grid_shape(self.placement), strict=True)
+        return math.prod(size for sbp, size in axes if split_dim(sbp) == dim)
+
+    def with_type(self, type: str) -> "Layout":
+        return Layout(Placement(type, self.placement.ranks), self.sbp)
+
+    def without_splits(self, dims: Collection[int]) -> "Layout":
+        kept = (broadcast if split_dim(sbp) in dims else sbp for sbp in self.sbp)
+        return Layout(self.placement, tuple(kept))
+
+    def inherited_by(self, ndim: int) -> "Layout":
+        """Keep the splits that a tensor with ``ndim`` dimensions can have. The rest becomes B."""
+        kept = (sbp if split_dim(sbp) in range(ndim) else broadcast for sbp in self.sbp)
+        return Layout(self.placement, tuple(kept))
 
     def dual(self) -> "Layout":
         """Return the layout in which the gradients of the pieces make up the gradient."""

@@ -44,6 +44,8 @@ class World(ABC):
         self.local_rank = local_rank
         # Numbers the global tensors that are built from local data, to tell them apart.
         self.serial = 0
+        # True for a simulated rank whose run has returned. Its tensors can only be looked at.
+        self.is_over = False
 
     @abstractmethod
     def transfer(

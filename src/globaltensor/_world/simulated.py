@@ -149,6 +149,8 @@ class _Simulation:
             self._join_threads()
             current.baton_holder, self._holder = outer_holder, None
             self._caller_state.restore()
+            for rank in self._ranks:
+                rank.is_over = True
             for stream in self._streams:
                 stream.finish()
         # Global tensors refer to their rank, so keeping these would make reference cycles.

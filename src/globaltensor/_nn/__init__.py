@@ -1,0 +1,1 @@
+"""Modules, containers and checkpoints of global tensors."""

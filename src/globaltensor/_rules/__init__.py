@@ -1,0 +1,1 @@
+"""The layouts under which an operator can run on pieces, and the choice among them."""

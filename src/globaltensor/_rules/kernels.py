@@ -1,0 +1,42 @@
+"""Operators whose arguments speak of the whole tensor, restated for one piece."""
+
+from typing import Any
+
+import torch
+
+from globaltensor._rules.rule import Kernel, Pieces
+from globaltensor._torch_private import Operator
+
+
+def resized(position: int) -> Kernel:
+    """The argument at ``position`` is the shape of the result."""
+
+    def kernel(pieces: Pieces, op: Operator, *args: Any, **kwargs: Any) -> Any:
+        return op(*args[:position], pieces.output_shapes[0], *args[position + 1 :], **kwargs)
+
+    return kernel
+
+
+def viewed(pieces: Pieces, op: Operator, piece: torch.Tensor, *_: Any) -> torch.Tensor:
+    # `squeeze` itself would also drop a dimension of which this rank happens to hold one index.
+    return piece.view(pieces.output_shapes[0])
+
+
+def restrided(
+    pieces: Pieces, op: Operator, piece: torch.Tensor, size: Any, stride: Any, **options: Any
+) -> Any:
+    return torch.ops.aten.new_empty(piece, pieces.output_shapes[0], **options)
+
+
+def looked_up(
+    pieces: Pieces, op: Operator, table: torch.Tensor, indices: torch.Tensor, *rest: Any
+) -> Any:
+    """Look up the rows that this rank holds, and give zeros for the others."""
+    rows, vocabulary = pieces.input_boxes[0][0], pieces.input_shapes[0][0]
+    if len(rows) == vocabulary:
+        return op(table, indices, *rest)
+    if not indices.is_meta and ((indices < 0) | (indices >= vocabulary)).any():
+        raise IndexError(f"index out of range: the embedding has {vocabulary} rows")
+    elsewhere = (indices < rows.start) | (indices >= rows.stop)
+    found = op(table, (indices - rows.start).masked_fill_(elsewhere, 0))
+    return found.masked_fill_(elsewhere.unsqueeze(-1), 0)

@@ -1,0 +1,191 @@
+"""``__torch_function__``: what happens to a user's call before torch turns it into operators."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import redispatch_function
+
+from globaltensor._tensor.conversions import as_global, keep_layout_of_gradient, relayout
+from globaltensor._tensor.events import Cause
+from globaltensor._tensor.operands import common_placement, substitute, tensors_in
+from globaltensor._tensor.piecewise import runner
+from globaltensor._tensor.products import PRODUCTS
+from globaltensor._tensor.state import Borrowed
+from globaltensor._tensor.tensor import GlobalTensor, Tensor, wrap
+from globaltensor._torch_private import (
+    base_getter,
+    dispatcher_has_work,
+    without_subclass_functions,
+)
+from globaltensor._values.layout import replicated
+from globaltensor._values.placement import Placement
+from globaltensor._world.current import current_world
+
+aten = torch.ops.aten
+BACKWARD_FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+# These calls are one operator, so when no gradient is needed they can skip torch's dispatcher.
+_SHORTCUTS = {
+    function: runner(op)
+    for op, names in {
+        aten.add.Tensor: "add __add__",
+        aten.sub.Tensor: "sub __sub__",
+        aten.mul.Tensor: "mul __mul__",
+        aten.mm.default: "mm matmul __matmul__",
+    }.items()
+    for name in names.split()
+    for owner in (torch, torch.Tensor)
+    if (function := getattr(owner, name, None))
+}
+
+
+class _Trust(threading.local):
+    """Whether local operands are read as broadcast, as they are inside ``global_mode``."""
+
+    is_given = False
+
+
+trust = _Trust()
+
+
+def call(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if len(args) == 2 and not kwargs and (shortcut := _SHORTCUTS.get(func)):
+        with without_subclass_functions():
+            if _is_simple(func, *args):
+                return shortcut(args, kwargs)
+    if not all(issubclass(kind, Tensor) or kind is torch.Tensor for kind in types):
+        return NotImplemented
+    if func in BACKWARD_FUNCTIONS:
+        return _backward(func, types, args, kwargs)
+    with without_subclass_functions():
+        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        first = next((x for x in tensors if type(x) is GlobalTensor), None)
+        if first is None:
+            result = func(*args, **kwargs)
+            return result if func == base_getter else adopt(result, tensors)
+        placement = first._state.spec.layout.placement
+        if not _are_ready(tensors, placement):
+            args, kwargs = substitute(args, kwargs, _prepared(func, tensors, placement))
+        route = _ROUTES.get(func)
+        if route is None or (result := route(*args, **kwargs)) is NotImplemented:
+            result = func(*args, **kwargs)
+        if type(result) is GlobalTensor:
+            return result
+        return _map_new(result, tensors, lambda plain: as_global(plain, placement))
+
+
+def adopt(result: Any, given: Sequence[torch.Tensor]) -> Any:
+    """Make the plain tensors in ``result`` ours, but for those that the user passed in."""
+
+    def change_class(plain: torch.Tensor) -> torch.Tensor:
+        # `as_subclass` would add a node to the graph, and a leaf would be one no longer.
+        plain.__class__ = Tensor
+        return plain
+
+    return _map_new(result, given, change_class)
+
+
+def _map_new(result: Any, given: Sequence[Any], change: Callable[[torch.Tensor], Any]) -> Any:
+    if type(result) is torch.Tensor:
+        return result if any(result is x for x in given) else change(result)
+    if isinstance(result, list | tuple) and any(type(x) is torch.Tensor for x in result):
+        items = [_map_new(x, given, change) for x in result]
+        return getattr(result, "_make", type(result))(items)
+    return result
+
+
+def _is_simple(func: Any, a: Any, b: Any) -> bool:
+    if type(a) is not GlobalTensor or type(b) is not GlobalTensor:
+        return False
+    first, second = a._state.spec, b._state.spec
+    return (
+        not ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled())
+        and (func not in PRODUCTS or len(first.shape) == 2 == len(second.shape))
+        and not dispatcher_has_work(first.layout.placement.type)
+    )
+
+
+def _are_ready(tensors: Sequence[Any], placement: Placement) -> bool:
+    """Return whether all are global and on ``placement``."""
+    ready = True
+    for tensor in tensors:
+        if type(tensor) is not GlobalTensor:
+            ready = False
+            continue
+        if tensor.requires_grad:
+            keep_layout_of_gradient(tensor)
+        own = tensor._state.spec.layout.placement
+        ready = ready and (own is placement or own == placement)
+    return ready
+
+
+def _prepared(func: Any, tensors: Sequence[Any], placement: Placement) -> list[Any]:
+    """Refuse or admit local operands, and move operands whose gradient must find its way back."""
+    name = getattr(func, "__name__", str(func))
+    copies = name in ("copy_", "__setitem__")
+    if not copies and not name.startswith("_foreach_") and name != "_has_compatible_shallow_copy_type":
+        placement = common_placement(name, tensors)
+
+    def prepare(tensor: Any) -> Any:
+        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+        if isinstance(tensor, GlobalTensor):
+            if tensor.placement == placement or not needs_grad:
+                return tensor
+            return relayout(tensor, replicated(placement), Cause(name, is_operator=True))
+        is_number = not isinstance(tensor, Tensor) and tensor.ndim == 0
+        if not is_number and not trust.is_given:
+            raise RuntimeError(
+                f"{name} got a global tensor and a local one of shape {tuple(tensor.shape)}. "
+                "Convert the local one with to_global(x, placement, sbp), or run this code inside "
+                "`with global_mode(placement):`, which reads local tensors as broadcast."
+            )
+        if needs_grad:
+            raise RuntimeError(
+                f"{name} got a global tensor and a local one that requires a gradient. "
+                "Convert the local one, or its module, with to_global(x, placement, sbp)."
+            )
+        return tensor if is_number else wrap(Borrowed(tensor, placement, current_world()))
+
+    return [prepare(tensor) for tensor in tensors]
+
+
+def _backward(func: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Leave this hook on, as backward runs the user's code: hooks and checkpointed layers."""
+    outputs = tensors_in([args[0]])
+    seeds = [kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")]
+    for output, seed in zip(outputs, _listed(next((x for x in seeds if x is not None), ())), strict=False):
+        if seed is not None and isinstance(seed, GlobalTensor) != isinstance(output, GlobalTensor):
+            raise RuntimeError(
+                "The gradient of a global tensor must be global, and that of a local one local. "
+                "Convert it with to_global or to_local."
+            )
+    with without_subclass_functions():
+        for output in outputs:
+            if isinstance(output, GlobalTensor) and output.requires_grad:
+                keep_layout_of_gradient(output)
+    result = redispatch_function(func, types, args, kwargs)
+    if func is not torch.autograd.grad:
+        return result
+    with without_subclass_functions():
+        return tuple(
+            as_global(grad, x.placement)
+            if isinstance(x, GlobalTensor) and grad is not None
+            else adopt(grad, tensors_in(seeds))
+            for x, grad in zip(args[1], result, strict=True)
+        )
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _tensor_split(input: Any, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Torch reads a tensor of indices straight from memory."""
+    if not isinstance(indices, GlobalTensor):
+        return NotImplemented
+    return torch.tensor_split(input, indices.tolist(), *args, **kwargs)
+
+
+_ROUTES = {**PRODUCTS, torch.tensor_split: _tensor_split, torch.Tensor.tensor_split: _tensor_split}

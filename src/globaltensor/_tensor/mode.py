@@ -1,0 +1,55 @@
+"""A block in which code that knows nothing of global tensors can run on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from globaltensor._naming import public
+from globaltensor._tensor.calls import BACKWARD_FUNCTIONS, trust
+from globaltensor._tensor.factories import made_whole
+from globaltensor._tensor.tensor import GlobalTensor
+from globaltensor._torch_private import device_constructors
+from globaltensor._values.layout import Layout, parse_layout, replicated
+from globaltensor._values.placement import Placement
+from globaltensor._world.current import current_world
+
+
+@public("globaltensor.global_mode")
+@contextmanager
+def global_mode(placement: Placement) -> Iterator[None]:
+    """Inside this block, new tensors are global and broadcast on ``placement``."""
+    sbp = replicated(placement).sbp if isinstance(placement, Placement) else ()
+    layout = parse_layout(placement, sbp, current_world().size)
+    was_given, trust.is_given = trust.is_given, True
+    try:
+        with _GlobalFactories(layout):
+            yield
+    finally:
+        trust.is_given = was_given
+
+
+class _GlobalFactories(TorchFunctionMode):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._layout = layout
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in BACKWARD_FUNCTIONS:
+            with self:  # checkpointed layers run again in backward
+                return redispatch_function(func, types, args, kwargs)
+        if func not in device_constructors() or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
+        if args and isinstance(args[0], GlobalTensor) and func in _CONVERTERS:
+            return func(*args, **kwargs)
+        args = [x.item() if isinstance(x, GlobalTensor) else x for x in args]
+        layout = self._layout
+        if (device := kwargs.get("device")) is not None:
+            layout = layout.with_type(torch.device(device).type)
+        return made_whole(func, args, kwargs, layout)
+
+
+_CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)

@@ -1,0 +1,43 @@
+"""Tensors as text."""
+
+import re
+
+import torch
+
+from globaltensor._tensor.events import Cause
+from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of
+from globaltensor._torch_private import without_torch_function
+
+_WIDTH = 80
+_INDENT = " " * len("tensor(")
+
+
+def describe(tensor: Tensor) -> str:
+    with without_torch_function():
+        if not isinstance(tensor, GlobalTensor):
+            return _joined(repr(tensor.detach())[:-1], _autograd_details(tensor))
+        state = tensor._state
+        if state.world.is_over:
+            opening = f"tensor(size={state.spec.shape}, piece_of_rank_{state.world.rank}="
+            values = opening + _values(state.piece).removeprefix("tensor(")
+        else:
+            values = _values(state_of(tensor).gather(Cause("print")))
+        details = [f"placement={tensor.placement}", f"sbp={tensor.sbp}", f"dtype={tensor.dtype}"]
+        return _joined(values, details + _autograd_details(tensor))
+
+
+def _values(tensor: torch.Tensor) -> str:
+    return re.sub(r",\s+(dtype=torch\.\w+|device='[\w:]+')", "", repr(tensor)[:-1])
+
+
+def _autograd_details(tensor: Tensor) -> list[str]:
+    if tensor.grad_fn is not None:
+        return [f"grad_fn=<{type(tensor.grad_fn).__name__}>"]
+    return ["requires_grad=True"] if tensor.requires_grad else []
+
+
+def _joined(text: str, details: list[str]) -> str:
+    for detail in details:
+        fits = len(text.rpartition("\n")[2]) + len(detail) + 3 <= _WIDTH
+        text += f", {detail}" if fits else f",\n{_INDENT}{detail}"
+    return text + ")"

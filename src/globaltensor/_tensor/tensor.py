@@ -1,0 +1,237 @@
+"""The class of local tensors, and its subclass for global ones."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, NoReturn, Self
+
+import numpy.typing as npt
+import torch
+
+from globaltensor._naming import public
+from globaltensor._tensor.events import Cause
+from globaltensor._tensor.state import State
+from globaltensor._torch_private import (
+    make_wrapper,
+    set_data,
+    set_lazy_bits,
+    without_torch_function,
+)
+from globaltensor._values.layout import SbpArgument, replicated
+from globaltensor._values.placement import Placement
+from globaltensor._values.sbp import Sbp
+from globaltensor._world.current import current_world
+
+
+@public("globaltensor.Tensor")
+class Tensor(torch.Tensor):
+    """A ``torch.Tensor`` that is either local to one rank or global over a placement."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return calls.call(func, types, args, kwargs or {})
+
+    @property
+    def is_global(self) -> bool:
+        """Whether this is a global tensor."""
+        return isinstance(self, GlobalTensor)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this is a local tensor."""
+        return not self.is_global
+
+    @property
+    def placement(self) -> Placement:
+        """The ranks that hold this global tensor."""
+        return _as_global(self, "placement")._state.spec.layout.placement
+
+    @property
+    def sbp(self) -> tuple[Sbp, ...]:
+        """How this global tensor is laid out along each axis of its placement."""
+        return _as_global(self, "sbp")._state.spec.layout.sbp
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """The device of this local tensor, or of the calling rank's piece of a global one."""
+        with without_torch_function():
+            return super().device
+
+    def to_global(
+        self,
+        placement: Placement | None = None,
+        sbp: SbpArgument | None = None,
+        *,
+        grad_sbp: SbpArgument | None = None,
+        check_meta: bool | None = None,
+        copy: bool = False,
+    ) -> "Tensor":
+        """Lay this tensor out on ``placement`` as ``sbp`` describes."""
+        return conversions.to_global(self, placement, sbp, grad_sbp, check_meta, copy)
+
+    def local_to_global(
+        self,
+        placement: Placement | None = None,
+        sbp: SbpArgument | None = None,
+        *,
+        check_meta: bool = True,
+        copy: bool = False,
+    ) -> "Tensor":
+        """Make a global tensor whose pieces are the ranks' local tensors."""
+        if self.is_global:
+            raise RuntimeError("This tensor is global already. Use to_global or global_to_global.")
+        return conversions.local_to_global(self, placement, sbp, check_meta, copy)
+
+    def global_to_global(
+        self,
+        placement: Placement | None = None,
+        sbp: SbpArgument | None = None,
+        *,
+        grad_sbp: SbpArgument | None = None,
+        check_meta: bool = False,
+        copy: bool = False,
+    ) -> "Tensor":
+        """Return the same value under another placement or SBP."""
+        tensor = _as_global(self, "global_to_global")
+        return conversions.global_to_global(tensor, placement, sbp, grad_sbp, check_meta, copy)
+
+    def to_local(self, *, copy: bool = False) -> "Tensor":
+        """Return the calling rank's piece of this global tensor."""
+        return conversions.to_local(_as_global(self, "to_local"), copy)
+
+    def to_consistent(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise an error that points to ``to_global``, which replaced this method."""
+        raise RuntimeError("to_consistent has been removed. Use to_global, with the same arguments.")
+
+    def numpy(self, *, force: bool = False) -> npt.NDArray[Any]:
+        """Return the whole value as a NumPy array."""
+        return self._whole("numpy").numpy(force=True)
+
+    def tolist(self) -> Any:
+        """Return the whole value as nested lists of Python numbers."""
+        return self._whole("tolist").tolist()
+
+    def item(self) -> Any:
+        """Return the value of a tensor with one element as a Python number."""
+        return super().item()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        """Return the whole value as text, with the layout if there is one."""
+        return printing.describe(self)
+
+    def __format__(self, format_spec: str) -> str:
+        if self.ndim == 0 and not self.is_meta:
+            return format(self.item(), format_spec)
+        return object.__format__(self, format_spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if not self.is_leaf:
+            raise RuntimeError("Only leaves of the graph can be deep-copied. Use clone() instead.")
+        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        twin.grad = deepcopy(self.grad, memo)
+        for name, value in vars(self).items():
+            setattr(twin, name, deepcopy(value, memo))
+        return twin  # type: ignore[return-value]
+
+    def _whole(self, action: str) -> torch.Tensor:
+        with without_torch_function():
+            if isinstance(self, GlobalTensor):
+                return state_of(self).gather(Cause(action))
+            return self.detach()
+
+
+def _needs_one_buffer(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{name} needs a tensor's memory, but a global tensor's is spread over ranks. "
+            "Use to_local() for this rank's piece, or numpy() for the whole value."
+        )
+
+    return refuse
+
+
+class GlobalTensor(Tensor):
+    """Has the shape of the whole tensor and no memory. The piece is in its state."""
+
+    __slots__ = ("_has_gradient_hook", "_state")
+    _has_gradient_hook: bool
+    _state: State
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch.dispatch(op, args, kwargs or {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            if not isinstance(value, GlobalTensor):
+                raise RuntimeError("The data of a global tensor must be global. Use to_global.")
+            return rebind(self, state_of(value))
+        super().__setattr__(name, value)
+        if name == "_is_param":  # how torch.nn.Parameter marks a tensor subclass
+            self._state = self._state.alias(self._state.spec.as_weight())
+        return None
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise RuntimeError(
+            "A global tensor cannot be pickled by one rank. Use globaltensor.save(obj, path, "
+            "global_dst_rank=0) for the whole value, or to_local() for this rank's piece."
+        )
+
+    def data_ptr(self) -> int:
+        return self._state.piece.data_ptr()
+
+    def new_tensor(self, data: Any, **options: Any) -> Tensor:  # type: ignore[override]
+        layout = replicated(self.placement)
+        options = {"dtype": self.dtype, **options, "device": None}
+        made = factories.tensor(data, placement=layout.placement, sbp=layout.sbp, **options)
+        kept = self._state.spec.layout.inherited_by(made.ndim)
+        return made.detach().to_global(sbp=kept.sbp).requires_grad_(made.requires_grad)  # type: ignore[attr-defined, no-any-return]
+
+
+for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_", "untyped_storage"):
+    setattr(GlobalTensor, _name, _needs_one_buffer(_name))
+
+_set_state = GlobalTensor._state.__set__  # type: ignore[attr-defined, misc]
+torch.serialization.add_safe_globals([Tensor])
+
+
+def wrap(state: State) -> GlobalTensor:
+    spec = state.spec
+    tensor: GlobalTensor = make_wrapper(
+        GlobalTensor, spec.shape, spec.stride, spec.offset, None, spec.dtype, torch.strided,
+        state.piece.device,
+    )  # fmt: skip
+    if spec.conj or spec.neg:
+        set_lazy_bits(tensor, spec.conj, spec.neg)
+    _set_state(tensor, state)
+    return tensor
+
+
+def rebind(tensor: GlobalTensor, state: State) -> None:
+    """Make an existing tensor stand for ``state``."""
+    with without_torch_function():
+        set_data(tensor, wrap(state))
+    tensor._state = state.alias(state.spec.as_weight()) if tensor._state.spec.is_weight else state
+
+
+def state_of(tensor: GlobalTensor) -> State:
+    """Return the state of a tensor, which must be the calling rank's own."""
+    state, world = tensor._state, current_world()
+    if state.world is not world:
+        raise RuntimeError(
+            f"This global tensor belongs to rank {state.world.rank} of {state.world.size}, but "
+            f"another rank or run is using it (rank {world.rank} of {world.size}). Create global "
+            "tensors inside the function that simulate runs, and return x.numpy() or x.to_local()."
+        )
+    return state
+
+
+def _as_global(tensor: Tensor, attribute: str) -> GlobalTensor:
+    if not isinstance(tensor, GlobalTensor):
+        raise RuntimeError(
+            f"Only a global tensor has {attribute}, and this one is local. "
+            "Make it global with to_global(placement, sbp)."
+        )
+    return tensor
+
+
+from globaltensor._tensor import calls, conversions, dispatch, factories, printing  # noqa: E402

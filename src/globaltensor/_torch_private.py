@@ -1,0 +1,138 @@
+"""Every private torch API that the package uses, so that an upgrade has one file to check."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch._decomp
+import torch.utils._device
+
+_Subclass = TypeVar("_Subclass", bound=torch.Tensor)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+Operator = torch._ops.OpOverload
+without_torch_function = torch._C.DisableTorchFunction
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+make_wrapper = torch.Tensor._make_wrapper_subclass
+device_constructors = torch.utils._device._device_constructors
+# Reading it must not turn the user's own tensor into one of ours.
+base_getter = torch.Tensor._base.__get__  # type: ignore[union-attr]
+
+
+class Argument(NamedTuple):
+    name: str
+    default: Any
+    takes_tensors: bool
+    takes_number: bool
+    is_written: bool
+
+
+class Schema(NamedTuple):
+    name: str
+    overload: str
+    arguments: tuple[Argument, ...]
+    returns_tensors: bool
+    # For each result, the name of the written argument that it is, if it is one.
+    returned_arguments: tuple[str | None, ...]
+    is_view: bool
+
+
+@cache
+def schema(op: Operator) -> Schema:
+    """Return what the declaration of an operator says."""
+    declared = op._schema
+    arguments, written = [], {}
+    for argument in declared.arguments:
+        kind, alias = str(argument.type), argument.alias_info
+        if alias and alias.is_write:
+            written[frozenset(alias.before_set)] = argument.name
+        takes_number = "number" in kind or "Tensor" in kind
+        is_written = bool(alias and alias.is_write)
+        arguments.append(
+            Argument(
+                argument.name, argument.default_value, "Tensor" in kind, takes_number, is_written
+            )
+        )
+    aliases = [result.alias_info for result in declared.returns]
+    return Schema(
+        declared.name.partition("::")[2],
+        declared.overload_name or "default",
+        tuple(arguments),
+        all("Tensor" in str(result.type) for result in declared.returns),
+        tuple(written.get(frozenset(alias.before_set)) if alias else None for alias in aliases),
+        any(alias and not alias.is_write for alias in aliases),
+    )
+
+
+def is_composite(op: Operator) -> bool:
+    """Return whether torch defines ``op`` in terms of other operators."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
+
+
+def run_composite(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@cache
+def torch_decomposition(op: Operator) -> Callable[..., Any]:
+    return torch._decomp.get_decompositions([op])[op]
+
+
+@contextmanager
+def applying_lazy_bits() -> Iterator[None]:
+    """Inside ``__torch_dispatch__``, torch ignores a lazy conjugation or negation unless told."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.Conjugate, False), guard(keys.Negative, False):
+        yield
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    """Mark a tensor as conjugated or negated without touching its data."""
+    torch._C._set_conj(tensor, conj)
+    torch._C._set_neg(tensor, neg)
+
+
+def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """Give ``tensor`` the shape, dtype and storage of ``source``, as ``tensor.data = ...`` does."""
+    torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+
+
+def alias_versioned_with(
+    data: torch.Tensor, versioned: torch.Tensor, cls: type[_Subclass]
+) -> _Subclass:
+    """Return a ``cls`` that aliases ``data``, and whose writes autograd counts with the other's."""
+    if data.is_inference() or versioned.is_inference():
+        versioned = data
+    with torch._C._DisableTorchDispatch(), torch.inference_mode(data.is_inference()):
+        alias = torch.Tensor._make_subclass(cls, versioned.detach())
+        set_data(alias, data)
+    return alias
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Make ``isinstance(tensor, torch.nn.Parameter)`` true of a tensor subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def dispatcher_has_work(device_type: str) -> bool:
+    """Return whether autocast, forward-mode AD or a dispatch mode wants to see operators."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch.autograd.forward_ad._current_level >= 0
+        or (device_type != "meta" and torch.is_autocast_enabled(device_type))
+    )
+
+
+def registered_tensors(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Return the dicts that hold a module's own parameters and buffers, ties and None included."""
+    return [module._parameters, module._buffers]

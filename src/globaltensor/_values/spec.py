@@ -1,0 +1,69 @@
+"""Everything that all ranks know about a tensor, which is all but its values."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from globaltensor._torch_private import set_lazy_bits
+from globaltensor._values.box import Shape
+from globaltensor._values.layout import Layout
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Spec:
+    """Compared by identity, which makes it a cheap cache key. Build it with :func:`spec`."""
+
+    layout: Layout
+    shape: Shape
+    dtype: torch.dtype
+    # These four are what the tensor would have in a single process. Pieces have their own strides.
+    stride: Shape
+    offset: int
+    conj: bool
+    neg: bool
+    is_weight: bool
+
+    def on(self, layout: Layout) -> "Spec":
+        """Return the spec of a contiguous copy under ``layout``."""
+        return contiguous_spec(layout, self.shape, self.dtype, self.is_weight)
+
+    def as_weight(self) -> "Spec":
+        return spec_of(self.meta(), self.layout, is_weight=True)
+
+    def meta(self) -> torch.Tensor:
+        """Return a tensor without data that is like the whole one."""
+        dims = zip(self.shape, self.stride, strict=True)
+        last = self.offset + sum(max(size - 1, 0) * stride for size, stride in dims)
+        storage = torch.empty(last + 1, dtype=self.dtype, device="meta")
+        whole = storage.as_strided(self.shape, self.stride, self.offset)
+        set_lazy_bits(whole, self.conj, self.neg)
+        return whole
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether two indices may name one element, as after ``expand``."""
+        reach = 0
+        for stride, size in sorted(zip(self.stride, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return 0 not in self.shape
+            reach += stride * (size - 1)
+        return False
+
+
+_interned = lru_cache(maxsize=8192)(Spec)
+
+
+def spec_of(whole: torch.Tensor, layout: Layout, is_weight: bool = False) -> Spec:
+    """Return the spec of a tensor that is like ``whole``, under ``layout``."""
+    if whole.layout != torch.strided or whole.is_quantized or whole.is_nested:
+        raise TypeError("A global tensor is dense: it cannot be sparse, nested or quantized.")
+    geometry = whole.stride(), whole.storage_offset(), whole.is_conj(), whole.is_neg()
+    return _interned(layout, tuple(whole.shape), whole.dtype, *geometry, is_weight)
+
+
+@lru_cache(maxsize=4096)
+def contiguous_spec(
+    layout: Layout, shape: Shape, dtype: torch.dtype, is_weight: bool = False
+) -> Spec:
+    return spec_of(torch.empty(shape, dtype=dtype, device="meta"), layout, is_weight)
