@@ -1,9 +1,11 @@
 """Global tensors on PyTorch: one logical tensor, laid out over many ranks."""
 
 import sys as _sys
+from importlib import import_module as _import_module
 from typing import Any as _Any
 
-from globaltensor import env, nn, sbp, utils
+from globaltensor import env, nn, reference, sbp, utils
+from globaltensor._docstrings import add_docstr
 from globaltensor._forwarding import forwarded as _forwarded
 from globaltensor._nn.containers import to_global, to_local
 from globaltensor._tensor.factories import (
@@ -27,7 +29,6 @@ from globaltensor._values.placement import Placement as placement
 from globaltensor._world.copy import copy
 from globaltensor._world.errors import OutOfStepError
 from globaltensor._world.simulated import simulate
-from globaltensor.docstr import add_docstr
 
 __all__ = [
     "OutOfStepError",
@@ -49,6 +50,7 @@ __all__ = [
     "randint",
     "randn",
     "randperm",
+    "reference",
     "sbp",
     "simulate",
     "tensor",
@@ -58,12 +60,14 @@ __all__ = [
     "zeros",
 ]
 
+_import_module("globaltensor.docstr")  # last, as it refers to the names above
+
 for _name in ("autograd", "optim"):  # for `from globaltensor.optim import SGD`
     _sys.modules[f"{__name__}.{_name}"] = _forwarded(_name)
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("distributed", "reference"):
-        return __import__(f"{__name__}.{name}", fromlist=["*"])
+    if name == "distributed":  # ours, not torch's
+        return _import_module("globaltensor.distributed")
     value = globals()[name] = _forwarded(name)
     return value

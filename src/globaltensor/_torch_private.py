@@ -117,7 +117,7 @@ def is_parameter(tensor: torch.Tensor) -> bool:
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Make ``isinstance(tensor, torch.nn.Parameter)`` true of a tensor subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def in_backward() -> bool:

@@ -37,7 +37,7 @@ def to_global(
     copy: bool = False,
 ) -> Any:
     """Make a tensor, a module, or every tensor in a nested container global."""
-    options = {"grad_sbp": grad_sbp, "check_meta": check_meta, "copy": copy}
+    options: dict[str, Any] = {"grad_sbp": grad_sbp, "check_meta": check_meta, "copy": copy}
     input = _given_to_outsiders(input, placement)
 
     def convert(leaf: Any, path: str) -> Any:

@@ -38,9 +38,7 @@ class Module(torch.nn.Module):
         raise RuntimeError("to_consistent has been removed. Use to_global with the same arguments.")
 
 
-def module_to_global(
-    module: torch.nn.Module, placement: Any, sbp: Any, **options: Any
-) -> None:
+def module_to_global(module: torch.nn.Module, placement: Any, sbp: Any, **options: Any) -> None:
     if isinstance(sbp, Mapping):
         _check_patterns(module, sbp)
 
@@ -102,7 +100,10 @@ def _convert(module: torch.nn.Module, convert: Conversion) -> None:
             label = names[key][0]
             value = convert(names[key], label, tensor)
             grad = tensor.grad if tensor.is_leaf else None
-            results[key] = value, None if grad is None else convert(names[key], f"{label}.grad", grad)
+            results[key] = (
+                value,
+                None if grad is None else convert(names[key], f"{label}.grad", grad),
+            )
     replacements = {key: _updated(tensors[key], *results[key]) for key in tensors}
     for part in module.modules():
         for slots in registered_tensors(part):

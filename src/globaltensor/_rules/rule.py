@@ -160,7 +160,9 @@ def is_plain_factor(number: complex) -> bool:
 
 def _numbers(call: Call) -> Iterator[complex]:
     for argument in schema(call.op).arguments:
-        if argument.takes_number and isinstance(value := call[argument.name], int | float | complex):
+        if argument.takes_number and isinstance(
+            value := call[argument.name], int | float | complex
+        ):
             yield value
 
 

@@ -96,7 +96,9 @@ rule("baddbmm.default", eq.biased("bmn", "bm_,b_n"), like(5), like(3, 4, 6), lik
 rule("addmv", eq.biased("m", "m_,_"), like(4), X, ROW)
 rule("mv", "mk,k->m", X, ROW, linear="self vec")
 rule("dot", "k,k->", ROW, ROW, linear="self tensor")
-rule("matmul", lambda call: call["equation"], like(3, 4, 6), like(6, 5), "bmk,kn->bmn", linear="a b")
+rule(
+    "matmul", lambda call: call["equation"], like(3, 4, 6), like(6, 5), "bmk,kn->bmn", linear="a b"
+)
 
 # Reductions.
 rule("sum.default", eq.summed, X, linear="self")
@@ -187,8 +189,8 @@ rule(
 # Losses. A mean is decomposed first.
 for name, SCORES, TARGET in (("nll_loss", X, ids(4)), ("nll_loss2d", IMAGE, ids(3, 6, 6))):
     rule(f"{name}_forward", eq.nll("n_*,n*,_->l,"), SCORES, TARGET, None, 2, -100)
-    GRADIENTS = like(), SCORES, TARGET, None, 1, -100, like()
-    rule(f"{name}_backward", eq.nll("l,n_*,n*,_,->n_*"), *GRADIENTS)
+    BACKWARD = like(), SCORES, TARGET, None, 1, -100, like()
+    rule(f"{name}_backward", eq.nll("l,n_*,n*,_,->n_*"), *BACKWARD)
 rule("mse_loss smooth_l1_loss huber_loss soft_margin_loss", eq.elementwise_loss, X, X, 0)
 rule("mse_loss_backward soft_margin_loss_backward", eq.elementwise_loss, X, X, X, 0)
 rule("smooth_l1_loss_backward huber_loss_backward", eq.elementwise_loss, X, X, X, 0, 1.0)

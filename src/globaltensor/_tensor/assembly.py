@@ -38,7 +38,9 @@ def agree_on_layout(
     kind = TypeError if "TypeError" in errors else ValueError
     if len(set(texts)) > 1:
         rule = f"{intent.action} needs the same valid placement and sbp on every rank."
-        raise kind(per_rank(rule, dict(enumerate(texts)), "Pass arguments that do not vary by rank."))
+        raise kind(
+            per_rank(rule, dict(enumerate(texts)), "Pass arguments that do not vary by rank.")
+        )
     if errors[0]:
         raise kind(texts[0])
     return layout, notes

@@ -125,7 +125,11 @@ def _prepared(func: Any, tensors: Sequence[Any], placement: Placement) -> list[A
     """Refuse or admit local operands, and move operands whose gradient must find its way back."""
     name = getattr(func, "__name__", str(func))
     copies = name in ("copy_", "__setitem__")
-    if not copies and not name.startswith("_foreach_") and name != "_has_compatible_shallow_copy_type":
+    if (
+        not copies
+        and not name.startswith("_foreach_")
+        and name != "_has_compatible_shallow_copy_type"
+    ):
         placement = common_placement(name, tensors)
 
     def prepare(tensor: Any) -> Any:
@@ -155,7 +159,9 @@ def _backward(func: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any
     """Leave this hook on, as backward runs the user's code: hooks and checkpointed layers."""
     outputs = tensors_in([args[0]])
     seeds = [kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")]
-    for output, seed in zip(outputs, _listed(next((x for x in seeds if x is not None), ())), strict=False):
+    for output, seed in zip(
+        outputs, _listed(next((x for x in seeds if x is not None), ())), strict=False
+    ):
         if seed is not None and isinstance(seed, GlobalTensor) != isinstance(output, GlobalTensor):
             raise RuntimeError(
                 "The gradient of a global tensor must be global, and that of a local one local. "

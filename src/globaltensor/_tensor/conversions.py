@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 
-from globaltensor._tensor.assembly import Offer, agree_on_layout, assemble, assume_equal, dtype_named
+from globaltensor._tensor.assembly import (
+    Offer,
+    agree_on_layout,
+    assemble,
+    assume_equal,
+    dtype_named,
+)
 from globaltensor._tensor.events import Cause, Step, observers, report
 from globaltensor._tensor.state import Borrowed, State
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of, wrap
@@ -236,7 +242,7 @@ class _Relayout(torch.autograd.Function):
         return wrap(converted(tensor._state, layout, cause))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         with without_torch_function():
             arrived, source = as_global(grad, ctx.target.placement), ctx.spec.layout
             sbp = arrived.sbp if len(arrived.sbp) == len(source.sbp) else source.sbp
@@ -251,7 +257,7 @@ class _ToLocal(torch.autograd.Function):
         return _guarded(_piece_of(tensor, copy), copy)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         with without_torch_function():
             spec = contiguous_spec(ctx.spec.layout.dual(), ctx.spec.shape, ctx.spec.dtype)
             return _assembled(grad, spec, ctx.origin, True, torch.is_grad_enabled()), None
@@ -266,7 +272,7 @@ class _FromPieces(torch.autograd.Function):
         return _guarded(_from_pieces(local, spec, origin, copy), copy)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         layout, (shape, dtype, device) = ctx.spec.layout, ctx.local
         with without_torch_function():
             arrived = as_global(grad, layout.placement)
@@ -280,9 +286,11 @@ class _Adopt(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: torch.Tensor, placement: Placement) -> GlobalTensor:
         state = Borrowed(whole, placement, current_world())
-        return wrap(State(state.piece.clone(), state.spec.on(replicated(placement)), state.world, 4))
+        return wrap(
+            State(state.piece.clone(), state.spec.on(replicated(placement)), state.world, 4)
+        )
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         # Torch's own formulas accept a global gradient for a plain tensor.
         return grad, None

@@ -106,7 +106,10 @@ def decide(
     return Decision(
         placement,
         inputs,
-        [x.layout if x.layout == layout else layout for x, layout in zip(inputs, wanted, strict=True)],
+        [
+            x.layout if x.layout == layout else layout
+            for x, layout in zip(inputs, wanted, strict=True)
+        ],
         written,
         predict(result),
         outputs,

@@ -55,7 +55,7 @@ def _add_product(op: Operator, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: 
     sums_over_ranks = _is_split(a, [-1]) or _is_split(b, [-2]) or _is_partial(a) or _is_partial(b)
     if not sums_over_ranks or bias.dtype != a.dtype:
         return NotImplemented
-    product = {1: torch.mv, 2: torch.mm, 3: torch.bmm}[b.ndim](a, b)
+    product = torch.matmul(a, b)
     product = product if alpha == 1 else product * alpha
     bias = bias.expand(product.shape) if bias.shape != product.shape[-1:] else bias
     return product if beta == 0 else torch.add(product, bias, alpha=beta)
@@ -122,7 +122,9 @@ def _in_two_stages(op: Operator, x: Any, *args: Any, **kwargs: Any) -> Any:
         piece = op(piece, *args, **kwargs).reshape(piece_shape)
     else:
         piece = op(piece.new_ones([1] * x.ndim), *args, **kwargs).new_empty(piece_shape)
-    staged = State(piece, contiguous_spec(layout, shape, piece.dtype), state.world, state.fingerprint())
+    staged = State(
+        piece, contiguous_spec(layout, shape, piece.dtype), state.world, state.fingerprint()
+    )
     cause = Cause(schema(op).name, is_operator=True)
     if observers:
         report(state.world, Step(cause, [state], [layout], [staged]))

@@ -106,7 +106,7 @@ def full(
 
 
 def _filled(value: complex) -> PieceMaker:
-    return lambda box, like, device: like.new_full(extent(box), value, device=device)  # type: ignore[arg-type]
+    return lambda box, like, device: like.new_full(extent(box), value, device=device)
 
 
 @public("globaltensor.arange")
@@ -144,12 +144,18 @@ def linspace(
     """Return ``steps`` evenly spaced numbers from ``start`` to ``end``."""
 
     def piece(box: Box, like: torch.Tensor, device: torch.device) -> torch.Tensor:
-        first, last = (start, end) if like.is_floating_point() or like.is_complex() else (int(start), int(end))
+        first, last = (
+            (start, end)
+            if like.is_floating_point() or like.is_complex()
+            else (int(start), int(end))
+        )
         step = (last - first) / max(steps - 1, 1)
         at = torch.arange(box[0].start, box[0].stop, dtype=torch.float64, device=device)
         # Each half counts from its own end, so that both ends are exact.
         is_early = at < max(steps // 2, 1)
-        return torch.where(is_early, first + step * at, last - step * (steps - 1 - at)).to(like.dtype)
+        return torch.where(is_early, first + step * at, last - step * (steps - 1 - at)).to(
+            like.dtype
+        )
 
     return _constant(torch.linspace, (start, end, steps), options, placement, sbp, piece)
 
@@ -214,7 +220,11 @@ def made_whole(make: Any, args: Sequence[Any], options: Options, layout: Layout)
     with without_torch_function():
         draws = make in _RANDOM
         name = make.__name__
-        with drawing_alike(name, device, options.get("generator")) if draws else nullcontext(0) as seed:
+        with (
+            drawing_alike(name, device, options.get("generator"))
+            if draws
+            else nullcontext(0) as seed
+        ):
             whole = make(*args, **options).detach()
         check_split_dims(layout, whole.shape)
         has_values = not draws and not name.startswith("empty")

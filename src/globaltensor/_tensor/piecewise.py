@@ -78,7 +78,9 @@ class Runner:
         if observers:
             outputs = [x._state for x in tensors_in([result]) if isinstance(x, GlobalTensor)]
             outputs = outputs or [states[at] for at in decision.written]
-            report(world, Step(self._cause, states, decision.layouts, outputs, decision.is_fallback))
+            report(
+                world, Step(self._cause, states, decision.layouts, outputs, decision.is_fallback)
+            )
         return result
 
     def _scan(self, values: Any, key: list[Any], tensors: list[Any], marks: list[int]) -> None:
@@ -105,7 +107,9 @@ class Runner:
         op, decision = self._op, None
         written = written_operands(op, args, kwargs)
         if all(isinstance(tensors[at], GlobalTensor) for at in written):
-            placement = common_placement(self._cause.name, [tensors[at] for at in written] + tensors)
+            placement = common_placement(
+                self._cause.name, [tensors[at] for at in written] + tensors
+            )
             specs = [state.spec for state in states_of(tensors, placement)]
             with applying_lazy_bits():
                 decision = decide(op, args, kwargs, specs, placement, written)
@@ -199,8 +203,8 @@ class _Results:
         if spec.layout.is_whole and len(spec.layout.ranks) == self._first.world.size:
             return spec_of(piece, spec.layout)
         raise RuntimeError(
-            f"Torch predicts a result of {spec.dtype} {spec.shape} for {self._op}, which a piece of "
-            f"{piece.dtype} {tuple(piece.shape)} under {spec.layout} does not fit. "
+            f"Torch predicts a result of {spec.dtype} {spec.shape} for {self._op}, which a piece "
+            f"of {piece.dtype} {tuple(piece.shape)} under {spec.layout} does not fit. "
             "Run this operator on tensors that are broadcast over the whole world."
         )
 

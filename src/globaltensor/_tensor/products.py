@@ -27,7 +27,7 @@ class _Product(torch.autograd.Function):
         return matmul(a, b, "{},{}->{}".format(*terms))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (a, b), (of_a, of_b, of_result) = ctx.saved_tensors, ctx.terms
         with without_torch_function():
             for_a = None if b is None else _Product.apply(grad, b.conj(), (of_result, of_b, of_a))
@@ -44,7 +44,11 @@ def _is_distributed(*tensors: Any) -> bool:
 def _autocast(x: torch.Tensor) -> torch.Tensor:
     kind = x.device.type
     is_eligible = x.is_floating_point() and x.dtype != torch.float64 and kind != "meta"
-    return x.to(torch.get_autocast_dtype(kind)) if is_eligible and torch.is_autocast_enabled(kind) else x
+    return (
+        x.to(torch.get_autocast_dtype(kind))
+        if is_eligible and torch.is_autocast_enabled(kind)
+        else x
+    )
 
 
 def _matmul(input: Any = None, other: Any = None, **options: Any) -> Any:

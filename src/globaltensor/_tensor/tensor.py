@@ -100,7 +100,9 @@ class Tensor(torch.Tensor):
 
     def to_consistent(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Raise an error that points to ``to_global``, which replaced this method."""
-        raise RuntimeError("to_consistent has been removed. Use to_global, with the same arguments.")
+        raise RuntimeError(
+            "to_consistent has been removed. Use to_global, with the same arguments."
+        )
 
     def numpy(self, *, force: bool = False) -> npt.NDArray[Any]:
         """Return the whole value as a NumPy array."""
@@ -190,7 +192,7 @@ class GlobalTensor(Tensor):
 for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_", "untyped_storage"):
     setattr(GlobalTensor, _name, _needs_one_buffer(_name))
 
-_set_state = GlobalTensor._state.__set__  # type: ignore[attr-defined, misc]
+_set_state = GlobalTensor._state.__set__  # type: ignore[attr-defined]
 torch.serialization.add_safe_globals([Tensor])
 
 

@@ -1,5 +1,11 @@
 """The specification: importing this package attaches it to the public names."""
 
-from globaltensor.docstr._registry import add_docstr
+import importlib
+import pkgutil
+
+from globaltensor._docstrings import add_docstr
 
 __all__ = ["add_docstr"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

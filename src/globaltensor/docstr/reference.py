@@ -1,7 +1,7 @@
 """The specification of ``globaltensor.reference``."""
 
 from globaltensor import reference
-from globaltensor.docstr._registry import add_docstr
+from globaltensor._docstrings import add_docstr
 
 add_docstr(
     reference.partition,

@@ -10,8 +10,8 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import NamedTuple
 
+from globaltensor._docstrings import Attachment, attachments
 from globaltensor._tools.gate.parsing import PROMPT, MalformedExampleError
-from globaltensor.docstr._registry import Attachment, attachments
 
 
 class Text(NamedTuple):
