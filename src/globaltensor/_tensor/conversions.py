@@ -13,6 +13,7 @@ from globaltensor._tensor.assembly import (
     dtype_named,
 )
 from globaltensor._tensor.events import Cause, Step, observers, report
+from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.state import Borrowed, State
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of, wrap
 from globaltensor._torch_private import alias_versioned_with, without_torch_function
@@ -35,6 +36,7 @@ _TO_LOCAL = Cause("to_local")
 _GRADIENT_OF_LEAF = Cause("gradient of a leaf")
 
 
+@seen_by_modes
 def to_global(
     tensor: torch.Tensor,
     placement: Any,
@@ -46,12 +48,12 @@ def to_global(
 ) -> GlobalTensor:
     """``label`` names the tensor within a module or container, so that ranks cannot mix them up."""
     if isinstance(tensor, GlobalTensor):
-        return global_to_global(tensor, placement, sbp, grad_sbp, bool(check_meta), copy)
-    return local_to_global(tensor, placement, sbp, check_meta is None or check_meta, copy, label)
+        return _global_to_global(tensor, placement, sbp, grad_sbp, bool(check_meta), copy)
+    return _local_to_global(tensor, placement, sbp, check_meta is None or check_meta, copy, label)
 
 
-def local_to_global(
-    local: torch.Tensor, placement: Any, sbp: Any, check_meta: bool, copy: bool, label: str = ""
+def _local_to_global(
+    local: torch.Tensor, placement: Any, sbp: Any, check_meta: bool, copy: bool, label: str
 ) -> GlobalTensor:
     world = current_world()
 
@@ -82,13 +84,8 @@ def local_to_global(
         return _assembled(local, spec, hash((whole.serial, 1)), copy, whole.requires_grad)
 
 
-def global_to_global(
-    tensor: GlobalTensor,
-    placement: Any = None,
-    sbp: Any = None,
-    grad_sbp: Any = None,
-    check_meta: bool = False,
-    copy: bool = False,
+def _global_to_global(
+    tensor: GlobalTensor, placement: Any, sbp: Any, grad_sbp: Any, check_meta: bool, copy: bool
 ) -> GlobalTensor:
     state = state_of(tensor)
     spec, world = state.spec, state.world
@@ -131,6 +128,7 @@ def converted(state: State, layout: Layout, cause: Cause) -> State:
     return result
 
 
+@seen_by_modes
 def to_local(tensor: GlobalTensor, copy: bool = False) -> Tensor:
     with without_torch_function():
         if tensor._state.world.is_over:

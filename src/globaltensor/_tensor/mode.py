@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from globaltensor._naming import public
 from globaltensor._tensor.calls import BACKWARD_FUNCTIONS, trust
-from globaltensor._tensor.factories import made_whole
+from globaltensor._tensor.creation import made_whole
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._torch_private import device_constructors
 from globaltensor._values.layout import Layout, parse_layout, replicated

@@ -79,7 +79,7 @@ class Tensor(torch.Tensor):
         """Make a global tensor whose pieces are the ranks' local tensors."""
         if self.is_global:
             raise RuntimeError("This tensor is global already. Use to_global or global_to_global.")
-        return conversions.local_to_global(self, placement, sbp, check_meta, copy)
+        return conversions.to_global(self, placement, sbp, None, check_meta, copy)
 
     def global_to_global(
         self,
@@ -92,7 +92,7 @@ class Tensor(torch.Tensor):
     ) -> "Tensor":
         """Return the same value under another placement or SBP."""
         tensor = _as_global(self, "global_to_global")
-        return conversions.global_to_global(tensor, placement, sbp, grad_sbp, check_meta, copy)
+        return conversions.to_global(tensor, placement, sbp, grad_sbp, check_meta, copy)
 
     def to_local(self, *, copy: bool = False) -> "Tensor":
         """Return the calling rank's piece of this global tensor."""

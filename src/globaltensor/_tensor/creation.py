@@ -1,0 +1,120 @@
+"""How the factories make a global tensor: piece by piece, or whole on every rank."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from globaltensor._tensor import fingerprint
+from globaltensor._tensor.assembly import agree_on_layout
+from globaltensor._tensor.interception import seen_by_modes
+from globaltensor._tensor.random import drawing_alike
+from globaltensor._tensor.state import State, from_whole
+from globaltensor._tensor.tensor import GlobalTensor, Tensor, wrap
+from globaltensor._torch_private import without_torch_function
+from globaltensor._values.box import Box
+from globaltensor._values.device import piece_device
+from globaltensor._values.layout import Layout, check_split_dims, parse_layout
+from globaltensor._values.spec import spec_of
+from globaltensor._world.current import current_world
+from globaltensor._world.errors import per_rank
+from globaltensor._world.interface import Intent
+
+Options = dict[str, Any]
+# Given the indices of a piece, a meta tensor like the whole and a device, returns the piece.
+PieceMaker = Callable[[Box, torch.Tensor, torch.device], torch.Tensor]
+_RANDOM = (torch.rand, torch.randn, torch.randint, torch.randperm)
+
+
+@seen_by_modes
+def made_global(
+    make: Any,
+    args: Sequence[Any],
+    options: Options,
+    placement: Any,
+    sbp: Any,
+    piece_of: PieceMaker | None = None,
+) -> Tensor:
+    """Return the global tensor whose value is ``make(*args, **options)``."""
+    with without_torch_function():
+        if make is copy_of:
+            return _from_data(args[0], options, placement, sbp)
+        layout = _layout(placement, sbp, options)
+        if piece_of is None:
+            return made_whole(make, args, options, layout)
+        return _made_in_pieces(make, args, options, layout, piece_of)
+
+
+def copy_of(data: Any, requires_grad: bool = False, **options: Any) -> torch.Tensor:
+    if isinstance(data, torch.Tensor):  # for which torch.tensor would warn
+        return data.detach().to(**options, copy=True).requires_grad_(requires_grad)
+    return torch.tensor(data, requires_grad=requires_grad, **options)
+
+
+def made_whole(make: Any, args: Sequence[Any], options: Options, layout: Layout) -> Tensor:
+    """Run a torch factory on every rank, and keep each rank's piece."""
+    world, name, draws = current_world(), make.__name__, make in _RANDOM
+    device = piece_device(layout.placement.type, world)
+    generator = drawing_alike(name, device, options.get("generator")) if draws else nullcontext(0)
+    with without_torch_function():
+        with generator as seed:
+            made = make(*args, **{**options, "device": device})
+        whole = made.detach()
+        check_split_dims(layout, whole.shape)
+        has_values = not draws and not name.startswith("empty")
+        origin = hash((seed, *whole.shape, fingerprint.of_data(whole) if has_values else 0))
+        return _leaf(from_whole(whole, layout, world, origin), made.requires_grad)
+
+
+def _made_in_pieces(
+    make: Any, args: Sequence[Any], options: Options, layout: Layout, piece_of: PieceMaker
+) -> Tensor:
+    world = current_world()
+    device = piece_device(layout.placement.type, world)
+    like = make(*args, **{**options, "device": "meta"})
+    spec = spec_of(like, layout)
+    check_split_dims(layout, spec.shape)
+    box = layout.box(spec.shape, world.rank)
+    if box is not None and layout.holds_first_term(world.rank):
+        piece = piece_of(box, like, device)
+    else:
+        piece = like.new_zeros(layout.piece_shape(spec.shape, world.rank), device=device)
+    origin = fingerprint.of_text(f"{make.__name__} {args} {spec.shape}")
+    return _leaf(State(piece, spec, world, origin), like.requires_grad)
+
+
+def _from_data(data: Any, options: Options, placement: Any, sbp: Any) -> Tensor:
+    world = current_world()
+    data = data._whole("tensor") if isinstance(data, Tensor) else data
+    made = copy_of(data, **{**options, "device": None})
+    whole, digest = made.detach(), fingerprint.of_data(made)
+    note = f"{whole.dtype} of shape {tuple(whole.shape)}, checksum {digest:08x}"
+    layout, notes = agree_on_layout(
+        world, Intent("tensor"), lambda: (_layout(placement, sbp, options), note)
+    )
+    if len(set(notes)) > 1:
+        raise ValueError(
+            per_rank(
+                "tensor takes the whole value, so data must be the same on every rank.",
+                dict(enumerate(notes)),
+                "To join different local tensors, use tensor(data).to_global(placement, sbp).",
+            )
+        )
+    check_split_dims(layout, whole.shape)
+    return _leaf(from_whole(whole, layout, world, hash((digest, *whole.shape))), made.requires_grad)
+
+
+def _layout(placement: Any, sbp: Any, options: Options) -> Layout:
+    if placement is None or sbp is None:
+        raise ValueError("A global tensor needs both placement and sbp, and a local one neither.")
+    for name in ("device", "out"):
+        if options.get(name) is not None:
+            raise ValueError(f"{name} is for local tensors. With a placement, leave it out.")
+    return parse_layout(placement, sbp, current_world().size)
+
+
+def _leaf(state: State, requires_grad: bool) -> GlobalTensor:
+    result = wrap(state)
+    result.requires_grad_(requires_grad)
+    return result
