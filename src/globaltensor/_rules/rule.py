@@ -128,7 +128,9 @@ def _splits(equation: str, call: Call) -> Iterator[Signature]:
             for at, otherwise in enumerate(lacking)
         )
         granule = math.gcd(*sizes) if len(sizes) > 1 else 0
-        yield Signature(sbp[: len(call.inputs)], sbp[len(call.inputs) :], granule)
+        inputs, outputs = sbp[: len(call.inputs)], sbp[len(call.inputs) :]
+        if set(inputs) != {broadcast}:
+            yield Signature(inputs, outputs, granule)
 
 
 def _labels(term: str, ndim: int) -> list[str | int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from globaltensor._tensor import fingerprint
 from globaltensor._tensor.decompositions import DECOMPOSITIONS
 from globaltensor._tensor.memory import MEMORY_OPERATORS, change_metadata, on_device
-from globaltensor._tensor.operands import substitute, tensors_in
+from globaltensor._tensor.operands import substitute
 from globaltensor._tensor.piecewise import runner
 from globaltensor._tensor.random import does_draw, may_draw
 from globaltensor._tensor.whole import run_whole
@@ -28,6 +29,9 @@ Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 def dispatch(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with without_torch_function():
         if "device" in kwargs:
+            name = schema(op).name
+            if not (name == "_to_copy" or name.startswith("new_") or name.endswith("_like")):
+                return run_whole(op, args, kwargs, _digest(op, args, kwargs))
             args = (on_device(op, args[0], kwargs.pop("device")), *args[1:])
         return _handler(op)(args, kwargs)
 
@@ -82,8 +86,12 @@ def _one_by_one(op: Operator, *args: Any, **kwargs: Any) -> Any:
 
 
 def _draw(op: Operator, *args: Any, **kwargs: Any) -> Any:
-    tensors = tensors_in((*args, *kwargs.values()))
     if not does_draw(op, args, kwargs):
         return NotImplemented
-    options = substitute(args, {**kwargs, "generator": None}, [None] * len(tensors))
-    return run_whole(op, args, kwargs, fingerprint.of_text(f"{op} {options}"), draws=True)
+    return run_whole(op, args, kwargs, _digest(op, args, kwargs), draws=True)
+
+
+def _digest(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    """Return a fingerprint of the arguments that are not tensors, and are alike on all ranks."""
+    shared = {**kwargs, "generator": None, "device": None}
+    return fingerprint.of_text(f"{op} {substitute(args, shared, repeat(None))}")

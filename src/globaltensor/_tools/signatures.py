@@ -1,0 +1,108 @@
+"""The operators' rules as tables, for ``signatures`` and for the reference."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from globaltensor._naming import public
+from globaltensor._rules.matmul import matmul
+from globaltensor._rules.rule import Call, Rule, all_broadcast
+from globaltensor._rules.table import RULES, X, rule_for
+from globaltensor._tensor.decompositions import DECOMPOSITIONS
+from globaltensor._torch_private import Operator, is_composite, schema
+
+# The operator that does the work of a well-known function.
+_WORKERS = {
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "convolution"),
+    **dict.fromkeys(("reshape", "flatten"), "view"),
+    **dict.fromkeys(("cross_entropy", "nll_loss"), "nll_loss_forward"),
+    "adaptive_avg_pool2d": "_adaptive_avg_pool2d",
+    "chunk": "split",
+    "layer_norm": "native_layer_norm",
+    "linear": "matmul",
+    "log_softmax": "_log_softmax",
+    "max_pool2d": "max_pool2d_with_indices",
+    "scaled_dot_product_attention": "_scaled_dot_product_flash_attention_for_cpu",
+    "softmax": "_softmax",
+    "to": "_to_copy",
+}
+
+
+@public("globaltensor.signatures")
+def signatures(op: Any) -> None:
+    """Print the layouts under which an operator needs no communication."""
+    name = op if isinstance(op, str) else getattr(op, "__name__", None)
+    if not isinstance(name, str):
+        raise TypeError(f"signatures needs an operator or its name, such as torch.mm, not {op!r}.")
+    name = _WORKERS.get(name, name)
+    base = name.partition(".")[0].removesuffix("_")
+    keys = [key for key in RULES if key.partition(".")[0] == base]
+    keys = [name] if name in keys else keys
+    print("\n".join(map(table, keys)) if keys else _undeclared(base))
+
+
+def example_call(key: str) -> Call:
+    """Return the call with which the rule under ``key`` is declared."""
+    name, _, overload = key.partition(".")
+    example = RULES[key].example
+    for op in [matmul] if name == "matmul" else _overloads(name):
+        if overload in ("", schema(op).overload) and rule_for(op) is RULES[key]:
+            with suppress(RuntimeError, TypeError):  # the example is for another overload
+                return Call(op, example, {}, op(*example))
+    raise AssertionError(f"the example of {key} fits no overload")
+
+
+def table(key: str) -> str:
+    return _table(RULES[key], example_call(key))
+
+
+def _table(rule: Rule, call: Call) -> str:
+    declared = schema(call.op)
+    given = zip(declared.arguments, rule.example or [X] * len(call.inputs), strict=False)
+    arguments = ", ".join(f"{argument.name}={_in_short(value)}" for argument, value in given)
+    lines = [f"{declared.name}({arguments})"]
+    for signature in (*rule.signatures(call), all_broadcast(call)):
+        note = f"  (if the number of pieces divides {signature.granule})"
+        lines.append(f"  {signature}{note if signature.granule else ''}")
+    return "\n".join(lines)
+
+
+def _in_short(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"<{'x'.join(map(str, value.shape)) or 'scalar'}>"
+    return f"[{', '.join(map(_in_short, value))}]" if isinstance(value, list) else repr(value)
+
+
+def _overloads(name: str) -> list[Operator]:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    if not hasattr(packet, "overloads"):
+        raise ValueError(f"Torch has no operator named {name!r}. Pass one such as torch.mm.")
+    found = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
+    return [op for op in found if any(argument.takes_tensors for argument in schema(op).arguments)]
+
+
+def _undeclared(name: str) -> str:
+    overloads = _overloads(name)
+    for op in overloads:
+        if (rule := rule_for(op)) is not None:
+            args = [X if each.takes_tensors else 1 for each in schema(op).arguments]
+            return _table(rule, Call(op, args, {}, [X] * 2 if name == "frexp" else X))
+    is_restated = any(key.partition(".")[0] == name for key in DECOMPOSITIONS)
+    if is_restated or any(map(is_composite, overloads)):
+        return f"{name} is made of other operators. To see which, run it inside record()."
+    return f"{name} has no rule: its inputs are gathered to B, and its results are B."
+
+
+def setup(app: Any) -> dict[str, Any]:
+    """Give Sphinx the directive ``signature-tables``, which shows the table of every rule."""
+    from docutils import nodes
+    from sphinx.util.docutils import SphinxDirective
+
+    class SignatureTables(SphinxDirective):
+        def run(self) -> list[nodes.Node]:
+            tables = [table(key) for key in sorted(RULES, key=lambda key: key.lstrip("_"))]
+            return [nodes.literal_block(text, text, language="text") for text in tables]
+
+    app.add_directive("signature-tables", SignatureTables)
+    return {"parallel_read_safe": True}
