@@ -36,8 +36,8 @@ def spread(whole, sbp, ranks=None):
 
 def _terms(value, count):
     """The first two terms are 2 and -1 times the value, in turns, so that they add up exactly."""
-    terms = [torch.zeros_like(value) for _ in range(count)]
-    if count == 1 or value.dtype == torch.bool:
+    terms = [torch.zeros_like(value)] * count
+    if count == 1 or value.dtype in (torch.bool, torch.uint64):
         return [*terms[1:], value]
     odd = (torch.arange(value.numel()) % 2 == 1).view(value.shape)
     first, second = torch.where(odd, value + value, -value), torch.where(odd, -value, value + value)

@@ -11,10 +11,10 @@ import warnings
 
 import pytest
 import torch
+from layouts import assert_same, spread
 from torch.utils._pytree import tree_leaves, tree_map
 
 import globaltensor as flow
-from layouts import assert_same, spread
 
 with warnings.catch_warnings(action="ignore"):
     from torch.testing._internal.common_methods_invocations import op_db
@@ -22,8 +22,8 @@ with warnings.catch_warnings(action="ignore"):
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 NOT_COMPARABLE = re.compile("empty|sparse|jiterator|triton|resize|partial_views")
-# These raise a clear error, and docs/reference/operators.rst lists them.
-REFUSED = {"nn.functional.linear_cross_entropy.chunked_none"}
+# These make local tensors of their own, so they raise outside global_mode. The docs list them.
+REFUSED = {"masked.std", "masked.var", "nn.functional.linear_cross_entropy.chunked_none"}
 FIRST, STEP = map(int, os.environ.get("OPINFO_SLICE", "0/14").split("/"))
 OPS = sorted(op_db, key=lambda op: op.full_name)
 OPS = [op for op in OPS if not NOT_COMPARABLE.search(op.full_name) and op.full_name not in REFUSED]

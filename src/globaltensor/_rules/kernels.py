@@ -22,12 +22,6 @@ def viewed(pieces: Pieces, op: Operator, piece: torch.Tensor, *_: Any) -> torch.
     return piece.view(pieces.output_shapes[0])
 
 
-def restrided(
-    pieces: Pieces, op: Operator, piece: torch.Tensor, size: Any, stride: Any, **options: Any
-) -> Any:
-    return torch.ops.aten.new_empty(piece, pieces.output_shapes[0], **options)
-
-
 def looked_up(
     pieces: Pieces, op: Operator, table: torch.Tensor, indices: torch.Tensor, *rest: Any
 ) -> Any:

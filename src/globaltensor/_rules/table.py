@@ -70,9 +70,9 @@ rule("add.Tensor sub.Tensor rsub.Tensor", "...->...", X, ROW, linear="self+other
 rule("mul.Tensor", "...->...", X, ROW, linear="self other")
 rule("mul.Scalar div.Scalar", "...->...", X, 3, linear="self")
 rule("div.Tensor", "...->...", X, 3, linear="self/other")
-rule("neg clone alias detach zero _to_copy _neg_view", "...->...", X, linear="self")
+rule("neg clone alias zero _to_copy _neg_view", "...->...", X, linear="self")
 rule("_conj", "...->...", COMPLEX, linear="self")
-rule("copy", "...->...", X, ROW, linear="self+src")
+rule("copy", "...->...", X, ROW)
 rule("fill", "...->...", X, 3)
 rule("masked_fill", "...->...", X, like(6, dtype=torch.bool), 3)
 rule("hardswish", "...->...", X)
@@ -86,7 +86,6 @@ rule("empty_like zeros_like ones_like", None, X)
 rule("full_like", None, X, 3)
 rule("new_empty new_zeros new_ones", None, X, [5], kernel=kernels.resized(1))
 rule("new_full", None, X, [5], 3, kernel=kernels.resized(1))
-rule("new_empty_strided", None, X, [5], [1], kernel=kernels.restrided)
 
 # Products.
 rule("mm.default", "mk,kn->mn", X, like(6, 5), linear="self mat2")
@@ -158,7 +157,7 @@ for n in (2, 3):
     FULL, HALF, WINDOW = like(3, 4, *[4] * n), like(3, 4, *[2] * n), [2] * n
     CHOSEN, STEPS = ids(*HALF.shape), (WINDOW, WINDOW, [0] * n)
     rule(f"max_pool{n}d_with_indices adaptive_max_pool{n}d", POOL, FULL, WINDOW)
-    rule(f"avg_pool{n}d _adaptive_avg_pool{n}d", POOL, FULL, WINDOW, linear="self")
+    rule(f"avg_pool{n}d _adaptive_avg_pool{n}d", POOL, FULL, WINDOW)
     rule(f"max_pool{n}d_with_indices_backward", POOL, HALF, FULL, *STEPS, [1] * n, False, CHOSEN)
     rule(f"adaptive_max_pool{n}d_backward", POOL, HALF, FULL, CHOSEN)
     rule(f"avg_pool{n}d_backward", POOL, HALF, FULL, *STEPS, False, True, None)

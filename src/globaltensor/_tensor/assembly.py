@@ -22,6 +22,7 @@ class Offer(NamedTuple):
     shape: Shape
     dtype: str
     requires_grad: bool
+    is_weight: bool
     serial: int
 
 
@@ -58,6 +59,7 @@ def assemble(layout: Layout, offers: tuple[Offer, ...]) -> Offer:
         _whole_shape(layout, {rank: offer.shape for rank, offer in inside.items()}),
         offers[layout.ranks[0]].dtype,
         any(offer.requires_grad for offer in inside.values()),
+        offers[layout.ranks[0]].is_weight,
         max(offer.serial for offer in offers),
     )
 

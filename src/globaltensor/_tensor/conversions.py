@@ -68,8 +68,8 @@ def _local_to_global(
         layout = parse_layout(placement, sbp, world.size)
         if local.is_meta and layout.placement.type != "meta" and world.rank in layout.ranks:
             raise ValueError('A tensor on "meta" has no data, so it needs a "meta" placement.')
-        offer = Offer(tuple(local.shape), str(local.dtype), _needs_grad(local), world.serial)
-        return layout, offer
+        traits = str(local.dtype), _needs_grad(local), isinstance(local, torch.nn.Parameter)
+        return layout, Offer(tuple(local.shape), *traits, world.serial)
 
     with without_torch_function():
         # Ranks outside the placement cannot know the shape without asking.
@@ -80,7 +80,7 @@ def _local_to_global(
             layout, offers = agree_on_layout(world, intent, parse)
             whole = assemble(layout, offers)
         world.serial = whole.serial + 1
-        spec = contiguous_spec(layout, whole.shape, dtype_named(whole.dtype))
+        spec = contiguous_spec(layout, whole.shape, dtype_named(whole.dtype), whole.is_weight)
         return _assembled(local, spec, hash((whole.serial, 1)), copy, whole.requires_grad)
 
 
@@ -121,10 +121,11 @@ def relayout(
 
 
 def converted(state: State, layout: Layout, cause: Cause) -> State:
-    origin = hash((state.fingerprint(), 2))
+    origin = state.fingerprint()
+    origin = origin if layout == state.spec.layout else hash((origin, 2))
     result = State(state.copy_as(layout, cause), state.spec.on(layout), state.world, origin)
     if observers:
-        report(state.world, Step(cause, [state], [layout], [result]))
+        report(state.world, Step(cause, [state], [layout], [result], is_conversion=True))
     return result
 
 

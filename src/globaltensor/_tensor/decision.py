@@ -17,6 +17,8 @@ from globaltensor._values.placement import Placement
 from globaltensor._values.spec import Spec, spec_of
 
 _WEIGHT_KEEPERS = ("_to_copy", "clone")
+# Torch's shape inference disagrees with the CPU kernels of these.
+_MISPREDICTED = ("_embedding_bag", "_embedding_bag_forward_only", "mkldnn_rnn_layer")
 
 
 class Written(NamedTuple):
@@ -68,13 +70,15 @@ def decide(
 ) -> Decision | None:
     """Return None if only the values can tell what the operator returns, or that it raises."""
     declared, metas = schema(op), [spec.meta() for spec in inputs]
+    if not declared.returns_tensors or (declared.name in _MISPREDICTED and placement.type == "cpu"):
+        return None
     args, kwargs = substitute(args, kwargs, metas)
     try:
         with warnings.catch_warnings(action="ignore"):
             result = op(*args, **kwargs)
     except Exception:
         return None
-    if not declared.returns_tensors or any(metas[at].shape != inputs[at].shape for at in written):
+    if any(metas[at].shape != inputs[at].shape for at in written):
         return None
 
     call, rule = Call(op, args, kwargs, result), rule_for(op)

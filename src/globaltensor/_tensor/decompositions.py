@@ -5,6 +5,7 @@ Each function returns NotImplemented when the operator's own rule serves as well
 
 import math
 from collections.abc import Callable, Collection
+from functools import reduce
 from typing import Any
 
 import torch
@@ -53,12 +54,22 @@ def _precise(dtype: torch.dtype) -> torch.dtype:
 def _add_product(op: Operator, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     """Where the product is a partial sum, every rank would add the bias."""
     sums_over_ranks = _is_split(a, [-1]) or _is_split(b, [-2]) or _is_partial(a) or _is_partial(b)
-    if not sums_over_ranks or bias.dtype != a.dtype:
+    is_integral = not (a.is_floating_point() or a.is_complex())  # then torch truncates the factors
+    if not sums_over_ranks or bias.dtype != a.dtype or is_integral:
         return NotImplemented
     product = torch.matmul(a, b)
     product = product if alpha == 1 else product * alpha
     bias = bias.expand(product.shape) if bias.shape != product.shape[-1:] else bias
     return product if beta == 0 else torch.add(product, bias, alpha=beta)
+
+
+@_decomposes("cat")
+def _cat(op: Operator, tensors: Any, dim: int = 0) -> Any:
+    """Torch skips tensors of shape (0,), with which attention caches begin."""
+    kept = [x for x in tensors if x.shape != (0,)]
+    if len(kept) == len(tensors) or not any(map(_is_split, kept)):
+        return NotImplemented
+    return op(kept, dim).to(reduce(torch.promote_types, (x.dtype for x in tensors)))
 
 
 @_decomposes("convolution")

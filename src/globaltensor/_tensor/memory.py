@@ -9,7 +9,7 @@ from globaltensor._tensor.conversions import converted
 from globaltensor._tensor.events import Cause, Step, observers, report
 from globaltensor._tensor.operands import states_of
 from globaltensor._tensor.state import State
-from globaltensor._tensor.tensor import GlobalTensor, rebind, state_of, wrap
+from globaltensor._tensor.tensor import GlobalTensor, rebind, state_of, wrap, wrap_view
 from globaltensor._torch_private import Operator, schema, set_lazy_bits
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, replicated
@@ -72,7 +72,11 @@ def _copy(op: Operator, target: Any, source: torch.Tensor, non_blocking: bool = 
     source = source if source.shape == target.shape else source.expand(target.shape)
     layout = state.spec.layout
     (given,) = states_of([source], layout.placement)
-    write = hash((state.fingerprint(), given.fingerprint()))
+    # Autograd either detaches a leaf's gradient or copies it into `new_empty_strided`, depending
+    # on who else refers to it, which may differ by rank. Both must give one layout and fingerprint.
+    is_replaced = state.root() is state and layout == given.spec.layout
+    write = state.origin ^ given.fingerprint()
+    write = write if is_replaced else hash((write, state.fingerprint(), given.origin))
     # A slice of the source might overlap the target in a way that the whole does not.
     read = given.copy_as if given.root() is state.root() else given.read_as
     piece = read(layout, cause)
@@ -81,6 +85,21 @@ def _copy(op: Operator, target: Any, source: torch.Tensor, non_blocking: bool = 
     if observers:
         report(state.world, Step(cause, [state, given], [layout, layout], [state]))
     return target
+
+
+def _detach(op: Operator, tensor: Any) -> Any:
+    state = state_of(tensor)
+    alias = state.alias(state.spec)
+    if observers:
+        report(state.world, Step(Cause("detach", True), [state], [state.spec.layout], [alias]))
+    return wrap_view(alias, tensor)
+
+
+def _new_empty_strided(op: Operator, tensor: Any, size: Any, stride: Any, **options: Any) -> Any:
+    state = state_of(tensor)
+    like, layout = op(state.spec.meta(), size, stride, **options), state.spec.layout
+    layout = layout if like.shape == tensor.shape else layout.inherited_by(like.ndim)
+    return wrap(_uninitialised(like, layout, state))
 
 
 def _as_strided(
@@ -109,13 +128,14 @@ def _as_strided(
     view = State(piece, spec_of(like, layout), state.world, origin, view_of=mirror)
     if observers:
         report(state.world, Step(cause, [state], [layout], [view], not root.spec.layout.is_whole))
-    with torch.inference_mode(tensor.is_inference()):
-        return wrap(view)
+    return wrap_view(view, tensor)
 
 
 MEMORY_OPERATORS: dict[str, Callable[..., Any]] = {
     "as_strided.default": _as_strided,
     "copy_.default": _copy,
+    "detach.default": _detach,
+    "new_empty_strided.default": _new_empty_strided,
     "is_pinned.default": lambda op, tensor, *_: tensor._state.piece.is_pinned(),
     "is_same_size.default": lambda op, first, second: first.shape == second.shape,
     "is_set_to.default": lambda op, first, second: first is second,

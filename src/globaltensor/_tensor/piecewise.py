@@ -19,7 +19,7 @@ from globaltensor._tensor.operands import (
     written_operands,
 )
 from globaltensor._tensor.state import State
-from globaltensor._tensor.tensor import GlobalTensor, wrap
+from globaltensor._tensor.tensor import GlobalTensor, wrap, wrap_view
 from globaltensor._tensor.whole import run_whole
 from globaltensor._torch_private import Operator, applying_lazy_bits, schema
 from globaltensor._values.box import Shape
@@ -192,11 +192,7 @@ class _Results:
         if not self._decision.is_view:
             piece = piece.resolve_conj() if self._decision.is_complex else piece
             return wrap(State(piece, spec, world, origin))
-        state = State(piece, spec, world, origin, view_of=self._first)
-        if not torch.is_inference_mode_enabled():
-            return wrap(state)
-        with torch.inference_mode(self._operands[0].is_inference()):  # a view is as its base
-            return wrap(state)
+        return wrap_view(State(piece, spec, world, origin, view_of=self._first), self._operands[0])
 
     def _corrected(self, spec: Spec, piece: torch.Tensor) -> Spec:
         """Torch's shape inference is wrong for a few operators. Ranks with the result know best."""

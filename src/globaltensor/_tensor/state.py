@@ -24,7 +24,10 @@ _WRITE_BACK = Cause("write through a view", is_operator=True)
 
 
 class State:
-    __slots__ = ("__weakref__", "history", "origin", "owner", "piece", "source", "spec", "world")
+    __slots__ = (
+        *("piece", "spec", "world", "origin", "history"),
+        *("owner", "source", "writes", "__weakref__"),
+    )
 
     def __init__(
         self,
@@ -45,6 +48,8 @@ class State:
         self.source: State | None = None
         # The fingerprint of the last write to this memory.
         self.history = 0
+        # A mirror is up to date while its count equals its root's.
+        self.writes = 0
 
     def root(self) -> "State":
         """Return the state that would own the memory in a single process."""
@@ -64,9 +69,9 @@ class State:
     def read(self) -> torch.Tensor:
         """Return the piece, up to date."""
         owner = self.owner or self
-        if owner.source is not None and owner.history != (latest := owner.root().history):
+        if owner.source is not None and owner.writes != (latest := owner.root().writes):
             owner.piece.copy_(owner.source.read_as(owner.spec.layout, _REFRESH))
-            owner.history = latest
+            owner.writes = latest
         return self.piece
 
     def read_as(self, layout: Layout, cause: Cause) -> torch.Tensor:
@@ -104,7 +109,7 @@ class State:
             set_lazy_bits(piece, self.spec.conj, self.spec.neg)
             piece.copy_(resolved)
         mirror = State(piece, self.spec.on(layout), self.world, self.origin)
-        mirror.source, mirror.history = self, self.root().history
+        mirror.source, mirror.writes = self, self.root().writes
         return mirror
 
     def check_writable(self) -> None:
@@ -131,6 +136,7 @@ class State:
             source.read().copy_(written.read_as(source.spec.layout, _WRITE_BACK))
             source.record_write(write)
         owner.history = write
+        owner.writes += 1
 
     def _announce(self, layout: Layout, cause: Cause) -> None:
         if observers and layout != self.spec.layout:

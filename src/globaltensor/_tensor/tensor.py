@@ -208,6 +208,13 @@ def wrap(state: State) -> GlobalTensor:
     return tensor
 
 
+def wrap_view(state: State, base: torch.Tensor) -> GlobalTensor:
+    if not torch.is_inference_mode_enabled():
+        return wrap(state)
+    with torch.inference_mode(base.is_inference()):  # a view is an inference tensor if its base is
+        return wrap(state)
+
+
 def rebind(tensor: GlobalTensor, state: State) -> None:
     """Make an existing tensor stand for ``state``."""
     with without_torch_function():
