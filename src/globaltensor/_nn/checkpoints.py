@@ -1,0 +1,155 @@
+"""``save``, ``load`` and ``load_state_dict``: what the ranks do together around a file."""
+
+import os
+import pickle
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from globaltensor._naming import public
+from globaltensor._nn import checkpoint_file
+from globaltensor._nn.containers import map_leaves
+from globaltensor._tensor.conversions import converted, to_global
+from globaltensor._tensor.events import Cause
+from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of
+from globaltensor._torch_private import without_torch_function
+from globaltensor._values.layout import Layout, replicated
+from globaltensor._values.placement import Placement
+from globaltensor._world.copy import copy
+from globaltensor._world.current import current_world
+from globaltensor._world.errors import per_rank
+from globaltensor._world.interface import Intent
+
+# The state that torch's optimizers keep as one number, whatever the parameter's shape.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+@public("globaltensor.save")
+def save(obj: Any, path: str | os.PathLike[str], global_dst_rank: int | None = None) -> None:
+    """Write tensors, or containers of them, to a file."""
+    if global_dst_rank is None:
+        return checkpoint_file.write(obj, path)
+    layout = _layout_on_named_rank("save", "global_dst_rank", global_dst_rank)
+
+    def gather(leaf: Any, where: str) -> Any:
+        if not isinstance(leaf, GlobalTensor):
+            return leaf
+        return converted(state_of(leaf), layout, Cause("save")).piece
+
+    with without_torch_function():
+        whole = map_leaves(gather, obj)
+    _on_one_rank("save", layout.ranks[0], lambda: checkpoint_file.write(whole, path))
+    return None
+
+
+@public("globaltensor.load")
+def load(path: str | os.PathLike[str], global_src_rank: int | None = None) -> Any:
+    """Read what :func:`save` wrote."""
+    if global_src_rank is None:
+        return _map_tensors(_as_local, checkpoint_file.read(path))
+    layout = _layout_on_named_rank("load", "global_src_rank", global_src_rank)
+    content: list[Any] = []
+
+    def read() -> bytes:
+        content.append(checkpoint_file.read(path))
+        return pickle.dumps(_map_tensors(lambda *_: torch.empty(0, device="meta"), content[0]))
+
+    def make_global(tensor: torch.Tensor, where: str) -> torch.Tensor:
+        return to_global(tensor.detach(), layout.placement, layout.sbp, label=where)
+
+    outline = _on_one_rank("load", layout.ranks[0], read)
+    return _map_tensors(make_global, content[0] if content else pickle.loads(outline))
+
+
+@public("globaltensor.load_state_dict")
+def load_state_dict(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """Load an optimizer's state, and give each tensor in it the layout of its parameter."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"load_state_dict is for optimizers, not for {type(optimizer).__name__}. "
+            "A module or a scheduler needs only its own load_state_dict method."
+        )
+    if not isinstance(state_dict, dict) or not {"state", "param_groups"} <= state_dict.keys():
+        raise ValueError(
+            'The state of an optimizer is a dict with "state" and "param_groups", '
+            "as optimizer.state_dict() returns it."
+        )
+    groups = _map_tensors(_on_every_rank, state_dict["param_groups"])
+    keys = [key for group in groups for key in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    owners = dict(zip(keys, parameters, strict=False))  # torch reports a difference in length
+    state = {key: _laid_out(own, owners.get(key)) for key, own in state_dict["state"].items()}
+    optimizer.load_state_dict({**state_dict, "state": state, "param_groups": groups})
+
+
+def _laid_out(state: Any, parameter: torch.Tensor | None) -> Any:
+    """Return one parameter's state as the optimizer would have made it."""
+
+    def lay_out(tensor: torch.Tensor, where: str) -> torch.Tensor:
+        if not isinstance(parameter, GlobalTensor):
+            return _on_every_rank(tensor, where)
+        if tensor.ndim == 0 and (parameter.ndim or where.strip("[']") in _COUNTERS):
+            return _on_every_rank(tensor, where)
+        if not isinstance(tensor, GlobalTensor):
+            raise ValueError(
+                f"The state of a global parameter must be global, but {where} is local, and "
+                "could be a piece or the whole. Load it with load(path, global_src_rank=0)."
+            )
+        layout = state_of(parameter).spec.layout
+        layout = layout if tensor.shape == parameter.shape else replicated(layout.placement)
+        return to_global(tensor, layout.placement, layout.sbp, copy=True)
+
+    return _map_tensors(lay_out, state)
+
+
+def _on_every_rank(tensor: torch.Tensor, where: str) -> torch.Tensor:
+    """Return a copy of the whole value as a plain tensor."""
+    with without_torch_function():
+        if isinstance(tensor, GlobalTensor):
+            return copy(state_of(tensor).gather(Cause("load_state_dict")), "cpu")
+        return tensor.detach().clone()
+
+
+def _as_local(tensor: torch.Tensor, where: str) -> torch.Tensor:
+    local = tensor.detach()
+    local.__class__ = Tensor  # unlike as_subclass, this works for sparse tensors too
+    return local
+
+
+def _map_tensors(change: Callable[[torch.Tensor, str], Any], tree: Any) -> Any:
+    return map_leaves(lambda x, where: change(x, where) if torch.is_tensor(x) else x, tree)
+
+
+def _layout_on_named_rank(action: str, argument: str, rank: Any) -> Layout:
+    world = current_world()
+    is_integer = isinstance(rank, Integral) and not isinstance(rank, bool)
+    named = world.share(Intent(action), int(rank) if is_integer else repr(rank))
+    if len(set(named)) > 1 or named[0] not in range(world.size):
+        rule = f"{action} needs the same {argument} on every rank, from 0 to {world.size - 1}."
+        values = {at: f"{argument}={value}" for at, value in enumerate(named)}
+        raise ValueError(per_rank(rule, values, f"Pass {argument}=0, for example."))
+    return replicated(Placement("cpu", [rank]))
+
+
+def _on_one_rank(action: str, rank: int, job: Callable[[], Any]) -> Any:
+    """Give every rank the result of a job that one of them runs, or raise its error on all."""
+    world = current_world()
+    result: Any = None
+    failure: tuple[type[Exception], tuple[Any, ...]] | None = None
+    cause = None
+    if world.rank == rank:
+        try:
+            result = job()
+        except Exception as error:
+            cause, prefix = error, f"{action} failed on rank {rank}: "
+            if isinstance(error, OSError) and error.errno:
+                failure = OSError, (error.errno, f"{prefix}{error.strerror}", error.filename)
+            else:
+                kind = type(error) if type(error) in (TypeError, ValueError) else RuntimeError
+                failure = kind, (f"{prefix}{str(error) or type(error).__name__}",)
+    result, failure = world.share(Intent(action, f"on rank {rank}"), (result, failure))[rank]
+    if failure:
+        raise failure[0](*failure[1]) from cause
+    return result
