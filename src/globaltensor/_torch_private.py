@@ -136,3 +136,33 @@ def dispatcher_has_work(device_type: str) -> bool:
 def registered_tensors(module: torch.nn.Module) -> list[dict[str, Any]]:
     """Return the dicts that hold a module's own parameters and buffers, ties and None included."""
     return [module._parameters, module._buffers]
+
+
+# The autograd node that backward is running, or None.
+current_node = torch._C._current_autograd_node
+# The frames of a module's call, which has it as `self`, and of a call into the autograd engine.
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
+
+
+def backward_pass_number() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def seeds_of_backward(engine_locals: dict[str, Any]) -> Sequence[torch.Tensor | None]:
+    """Return the gradients from which backward starts, given the variables of an ENGINE_CALL."""
+    return engine_locals["args"][0]  # type: ignore[no-any-return]
+
+
+def node_number(node: Any) -> int:
+    """Each thread numbers autograd nodes in the order in which it makes them."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def newest_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def accumulated_leaf(node: Any) -> torch.Tensor | None:
+    """Return the tensor whose ``grad`` this autograd node adds to, if it is such a node."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]

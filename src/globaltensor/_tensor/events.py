@@ -27,6 +27,8 @@ class Step(NamedTuple):
     layouts: Sequence[Layout]
     outputs: Sequence["State"]
     is_fallback: bool = False
+    # Whether the output is the input's value under another layout.
+    is_conversion: bool = False
 
 
 class Observer:
@@ -41,8 +43,10 @@ observers: dict[World, tuple[Observer, ...]] = {}
 
 
 @contextmanager
-def observing(world: World, observer: Observer) -> Iterator[None]:
-    observers[world] = (*observers.get(world, ()), observer)
+def observing(world: World, observer: Observer, *, first: bool = False) -> Iterator[None]:
+    """An observer that may refuse a transfer goes ``first``, so that no other counts it."""
+    others = observers.get(world, ())
+    observers[world] = (observer, *others) if first else (*others, observer)
     try:
         yield
     finally:

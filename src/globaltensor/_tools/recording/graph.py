@@ -1,0 +1,133 @@
+"""A recorded graph, and the questions that it answers."""
+
+import difflib
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from globaltensor._naming import public
+from globaltensor._tools.recording import rendering
+from globaltensor._tools.recording.steps import Op, Transfer, Value
+from globaltensor._tools.recording.tracking import ROLES, Parameter
+
+
+@public("globaltensor.inspecting.Graph")
+class Graph:
+    """The operators and transfers of a recorded block, in the order in which they ran."""
+
+    def __init__(
+        self,
+        steps: list[Op | Transfer],
+        parameters: dict[tuple[int, ...], Parameter],
+        modules: Collection[str],
+        world_size: int,
+        is_logical: bool = False,
+    ) -> None:
+        # The recorder goes on filling these until its block ends.
+        self._steps, self._parameters, self._modules = steps, parameters, modules
+        self._world_size, self._is_logical = world_size, is_logical
+
+    @property
+    def ops(self) -> list[Op]:
+        """The operators, forward and backward."""
+        return [step for step in self._steps if isinstance(step, Op)]
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        """The changes of layout that sent data."""
+        return [step for step in self._steps if isinstance(step, Transfer)]
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The tensors, other than weights, that enter the forward pass from outside this graph."""
+        return tuple(value for value in self._incoming() if not value._is_weight)
+
+    @property
+    def weights(self) -> tuple[Value, ...]:
+        """The weights that enter the forward pass from outside this graph."""
+        return tuple(value for value in self._incoming() if value._is_weight)
+
+    @property
+    def bytes(self) -> int:
+        """The bytes that were sent, summed over all transfers and all ranks."""
+        return sum(transfer.bytes for transfer in self.transfers)
+
+    def bytes_by_role(self) -> dict[str, int]:
+        """Return the bytes sent of inputs, of weights and of the gradients of each."""
+        totals = dict.fromkeys(ROLES, 0)
+        for transfer in self.transfers:
+            totals[transfer.role] += transfer.bytes
+        return totals
+
+    def parameter_bytes(self) -> list[int]:
+        """Return the bytes of parameters that each rank of the world holds."""
+        return self._held(self._parameters.values())
+
+    def gradient_bytes(self) -> list[int]:
+        """Return the bytes of the parameters' gradients that each rank holds after backward."""
+        return self._held(each for each in self._parameters.values() if each.has_gradient)
+
+    def logical(self) -> "Graph":
+        """Return the same graph without layouts and transfers."""
+
+        def bare(values: Iterable[Value]) -> tuple[Value, ...]:
+            return tuple(replace(value, placement=None, sbp=None) for value in values)
+
+        steps: list[Op | Transfer] = [
+            replace(op, fallback=False, outputs=bare(op.outputs), _operands=bare(op._operands))
+            for op in self.ops
+        ]
+        return Graph(steps, self._parameters, self._modules, self._world_size, is_logical=True)
+
+    def to_dot(self) -> str:
+        """Return the graph in Graphviz's DOT language."""
+        return rendering.dot(self._steps)
+
+    def __getitem__(self, module: str) -> "Graph":
+        """Return the part of the graph that belongs to a module and its submodules."""
+        if not isinstance(module, str):
+            raise TypeError(f"A graph is indexed by the path of a module, not by {module!r}.")
+        if module not in self._modules:
+            close = difflib.get_close_matches(module, sorted(self._modules), n=5, cutoff=0)
+            hint = f"The closest are {close}." if close else "It recorded no module."
+            raise KeyError(f"This graph has no module {module!r}. {hint}")
+
+        def is_inside(path: str) -> bool:
+            return not module or f"{path}.".startswith(f"{module}.")
+
+        return Graph(
+            [step for step in self._steps if is_inside(step.module)],
+            {key: each for key, each in self._parameters.items() if is_inside(each.module)},
+            set(filter(is_inside, self._modules)),
+            self._world_size,
+            self._is_logical,
+        )
+
+    def __contains__(self, module: object) -> bool:
+        return module in self._modules
+
+    def __repr__(self) -> str:
+        if self._is_logical:
+            return rendering.logical_table(self.ops)
+        return rendering.table(self._steps, self.bytes_by_role())
+
+    def _incoming(self) -> list[Value]:
+        seen, incoming = set(), []
+        for step in self._steps:
+            if step.phase == "forward":
+                used, made = rendering.ends(step)
+                for value in used:
+                    if value._number not in seen:
+                        seen.add(value._number)
+                        incoming.append(value)
+                seen.update(value._number for value in made)
+        return incoming
+
+    def _held(self, parameters: Iterable[Parameter]) -> list[int]:
+        held = [0] * self._world_size
+        for spec, copies in Counter(each.spec for each in parameters).items():
+            for rank in spec.layout.ranks:
+                elements = math.prod(spec.layout.piece_shape(spec.shape, rank))
+                held[rank] += copies * elements * spec.dtype.itemsize
+        return held

@@ -1,0 +1,298 @@
+"""The specification of ``record``, ``strict`` and the recorded graph."""
+
+from globaltensor._docstrings import add_docstr
+from globaltensor._tools.recording import record, strict
+from globaltensor.inspecting import Graph, Op, Transfer, Value
+
+add_docstr(
+    record,
+    """Capture the operators and transfers of a block, forward and backward, as a graph.
+
+    Recording changes no result, sends nothing and keeps no tensor alive. Each rank works out the
+    whole graph from shapes and layouts, so one rank may record alone. Blocks may nest.
+
+    Args:
+        module: The module whose ``named_modules()`` give layers their paths. By default it is the
+            first module that the block calls. Any other outermost module is named after its
+            class, as in ``"MSELoss"``, or ``"Linear#2"`` for the second of a class.
+
+    Returns:
+        A context manager that yields a :class:`~globaltensor.inspecting.Graph`. The graph grows
+        until the block ends, and is plain data that :func:`simulate` can return.
+
+    Raises:
+        TypeError: If ``module`` is not a ``torch.nn.Module``.
+
+    Note:
+        Only tensor data counts as sent. The small notes with which ranks check that they agree,
+        and calls to ``torch.distributed``, do not. On a ``"meta"`` placement nothing is sent, and
+        the graph says what would be.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> x = flow.ones(4, 6, placement=both, sbp=flow.sbp.split(1))
+        >>> w = flow.ones(6, 8, placement=both, sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = (x @ w).relu()
+        >>> graph
+        phase    step                 layouts      result  role   bytes
+        forward  mm                   S1, S0 -> P  [4, 8]
+        forward  all-reduce for relu  P -> B       [4, 8]  input    256
+        forward  relu                 B -> B       [4, 8]
+        sent 256 bytes: input 256
+    """,
+)
+
+add_docstr(
+    strict,
+    """Inside this block, an operator that would move tensor data between ranks raises instead.
+
+    ================================================================= =======
+    Transfer                                                          Allowed
+    ================================================================= =======
+    For an operator, forward or backward, even of a single number     no
+    A change of layout that sends nothing, such as B to S             yes
+    ``to_global``, and its backward                                   yes
+    ``item``, ``numpy``, ``tolist`` and printing                      yes
+    Giving a leaf's ``grad`` the leaf's layout                        yes
+    ================================================================= =======
+
+    Raises:
+        RuntimeError: From the operator, before the data moves, on each rank that is inside the
+            block. It names the ``to_global`` that would ask for the transfer.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.partial_sum)
+        >>> with flow.strict():
+        ...     x.relu()
+        Traceback (most recent call last):
+        RuntimeError: strict forbids the all-reduce of 32 bytes that relu needs.
+          operand: shape (4,)
+          is: P on cpu [0, 1]
+          must be: B on cpu [0, 1]
+        To ask for it, convert the operand first, with to_global(sbp=sbp.broadcast).
+        >>> with flow.strict():
+        ...     x.to_global(sbp=flow.sbp.broadcast).relu().tolist()
+        [1.0, 1.0, 1.0, 1.0]
+    """,
+)
+
+add_docstr(
+    Graph,
+    """The operators and transfers of a recorded block, in the order in which they ran.
+
+    It prints as a table. ``graph[path]`` is the part that belongs to one module and its
+    submodules, forward and backward, and is a graph too. ``path in graph`` tells whether there is
+    such a module.
+
+    Raises:
+        KeyError: From ``graph[path]``, if no module has that path.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> model = flow.nn.Sequential(flow.nn.Linear(4, 8), flow.nn.Linear(8, 2, bias=False))
+        >>> model = model.to_global(both, flow.sbp.broadcast)
+        >>> with flow.record() as graph:
+        ...     y = model(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
+        >>> graph["0"].inputs
+        (float32[6, 4] S0,)
+        >>> graph["0"].weights
+        (0.weight float32[8, 4] B, 0.bias float32[8] B)
+        >>> graph["1"].weights
+        (1.weight float32[2, 8] B,)
+    """,
+)
+
+add_docstr(
+    Graph.bytes_by_role,
+    """Return the bytes sent of inputs, of weights and of the gradients of each.
+
+    =============== ===========================================================================
+    Key             What moved
+    =============== ===========================================================================
+    ``weight``      A global ``nn.Parameter``, or a view, cast, clone or conversion of one
+    ``input``       Any other tensor that is not a gradient, also one that backward had saved
+    ``weight_grad`` The gradient of a weight
+    ``input_grad``  Any other gradient
+    =============== ===========================================================================
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> layer = flow.nn.Linear(4, 8, bias=False).to_global(both, flow.sbp.broadcast)
+        >>> x = flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     layer(x).relu().sum().backward()
+        >>> graph.bytes_by_role()
+        {'input': 0, 'weight': 0, 'input_grad': 0, 'weight_grad': 256}
+    """,
+)
+
+add_docstr(
+    Graph.parameter_bytes,
+    """Return the bytes of parameters that each rank of the world holds.
+
+    The list is in rank order. It counts, once each, the global parameters of the modules that the
+    graph names and any others that the block used.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("meta", ranks=[0, 1])
+        >>> layer = flow.nn.Linear(10, 3, bias=False).to_global(both, flow.sbp.broadcast)
+        >>> layer = layer.to_global(sbp=flow.sbp.split(0))
+        >>> with flow.record(layer) as graph:
+        ...     pass
+        >>> graph.parameter_bytes()
+        [80, 40]
+    """,
+)
+
+add_docstr(
+    Graph.gradient_bytes,
+    """Return the bytes of the parameters' gradients that each rank holds after backward.
+
+    The list is in rank order. It counts the parameters whose ``grad`` the block wrote.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("meta", ranks=[0, 1])
+        >>> layer = flow.nn.Linear(10, 3).to_global(both, flow.sbp.broadcast)
+        >>> layer.weight.requires_grad = False
+        >>> with flow.record() as graph:
+        ...     layer(flow.ones(4, 10, placement=both, sbp=flow.sbp.split(0))).sum().backward()
+        >>> graph.parameter_bytes(), graph.gradient_bytes()
+        ([132, 132], [12, 12])
+    """,
+)
+
+add_docstr(
+    Graph.logical,
+    """Return the same graph without layouts and transfers.
+
+    Its table numbers the tensors, and its values have None for ``placement`` and ``sbp``.
+
+    Note:
+        It lists the operators that ran. Some layouts run one operator as several: ``addmm`` with
+        a partial product is ``mm`` and ``add``, and a mean over a split is ``sum`` and ``div``.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> layer = flow.nn.Linear(4, 8).to_global(both, flow.sbp.broadcast)
+        >>> x = flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = layer(x).to_global(sbp=flow.sbp.broadcast).relu()
+        >>> graph.logical()
+        phase    operator  inputs    weights            outputs
+        forward  t                   weight[8, 4]       %0[4, 8]
+        forward  addmm     %1[6, 4]  bias[8], %0[4, 8]  %2[6, 8]
+        forward  relu      %2[6, 8]                     %3[6, 8]
+    """,
+)
+
+add_docstr(
+    Graph.to_dot,
+    """Return the graph in Graphviz's DOT language.
+
+    Operators are boxes, transfers are hexagons, and backward steps are dashed. An edge gives the
+    layout in which its head used the tensor.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = x.relu()
+        >>> print(graph.to_dot(), end="")
+        digraph {
+          ...
+          tensor0 -> step0 [label="float32[4] S0"]
+        }
+    """,
+)
+
+add_docstr(
+    Op,
+    """One call of an operator on global tensors.
+
+    Conversions, ``detach`` and work on local tensors are not listed.
+
+    ============= ==============================================================================
+    Attribute     Meaning
+    ============= ==============================================================================
+    ``name``      The operator as torch dispatches it, such as ``"addmm"`` for a linear layer.
+    ``module``    The path of the innermost module that ran it; ``""`` for the outermost or none.
+    ``phase``     ``"backward"`` while autograd runs, and else ``"forward"``.
+    ``line``      ``"file:line"`` of the nearest caller outside torch and this package. In
+                  backward, this and ``module`` are those of the forward operator.
+    ``signature`` The SBPs of the operands and results that were chosen, as text.
+    ``fallback``  Whether it ran on whole tensors because no rule serves it.
+    ``weights``   Its operands that are parameters or views, casts and conversions of them.
+    ``inputs``    Its other operands.
+    ``outputs``   Its results, or the operands that it wrote.
+    ============= ==============================================================================
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.eye(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = flow.trace(x * x)
+        >>> [(op.name, op.signature, op.fallback) for op in graph.ops]
+        [('mul', 'S0, S0 -> S0', False), ('trace', 'B -> B', True)]
+    """,
+)
+
+add_docstr(
+    Transfer,
+    """One change of layout in which ranks send data.
+
+    =============================== ============================================================
+    Attribute                       Meaning
+    =============================== ============================================================
+    ``kind``                        Within a placement, ``"all-gather"``, ``"all-reduce"``,
+                                    ``"reduce-scatter"`` or ``"all-to-all"``, joined by
+                                    ``" + "`` where axes differ. Between placements,
+                                    ``"reduce"``, ``"gather"``, ``"scatter"``, ``"broadcast"``
+                                    or else ``"send"``.
+    ``source``, ``target``          The tensor under each layout, as a :class:`Value`.
+    ``bytes``                       What all ranks send together. It is never 0.
+    ``role``                        A key of :meth:`Graph.bytes_by_role`.
+    ``cause``                       The operator or call that needed it, or ``".grad"`` where a
+                                    leaf's gradient takes the leaf's layout.
+    ``explicit``                    Whether the user asked for it: by ``to_global``, whose
+                                    backward counts too, or by reading the value.
+    ``module``, ``phase``, ``line`` As for an :class:`Op`.
+    =============================== ============================================================
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, 4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = x.to_global(sbp=flow.sbp.split(1)).softmax(1)
+        >>> for transfer in graph.transfers:
+        ...     print(transfer.explicit, transfer)
+        True all-to-all of input float32[4, 4], S0 -> S1, for to_global: 32 bytes
+        False all-gather of input float32[4, 4], S1 -> B, for _softmax: 64 bytes
+    """,
+)
+
+add_docstr(
+    Value,
+    """A tensor as one step saw it, without its data.
+
+    It has the tensor's ``shape`` and ``dtype``, and the ``placement`` and ``sbp`` under which the
+    step used or made it. For a weight of a module, ``name`` is the parameter's path; else it is
+    empty.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = x.to_global(sbp=flow.sbp.broadcast)
+        >>> (transfer,) = graph.transfers
+        >>> transfer.source.shape, transfer.source.sbp, transfer.target.sbp
+        ((4,), (sbp.split(dim=0),), (sbp.broadcast,))
+    """,
+)
