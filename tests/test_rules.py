@@ -157,6 +157,15 @@ def test_common_work_gathers_no_operand_forward_or_backward(name):
         assert_same(x.grad, whole.grad, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("function", [torch.add, torch.sub, torch.mul, torch.matmul])
+@on_ranks(2)
+def test_a_shortcut_on_one_rank_matches_the_dispatcher_on_another(function):
+    a, b = torch.arange(9.0).view(3, 3), torch.arange(9.0).view(3, 3).t()
+    x, y = spread(a, "S0"), spread(b, "B" if function is torch.matmul else "S0")
+    x.requires_grad_(flow.env.get_rank() == 0)
+    assert_same(function(x, y), function(a, b))
+
+
 @on_ranks(4)
 def test_each_axis_of_a_grid_gets_its_own_signature():
     a, b = torch.arange(30.0).view(5, 6), torch.arange(18.0).view(6, 3)

@@ -10,35 +10,21 @@ from torch.overrides import redispatch_function
 from globaltensor._tensor.conversions import as_global, keep_layout_of_gradient, relayout
 from globaltensor._tensor.events import Cause
 from globaltensor._tensor.operands import common_placement, substitute, tensors_in
-from globaltensor._tensor.piecewise import runner
 from globaltensor._tensor.products import PRODUCTS
+from globaltensor._tensor.shortcuts import BINARY, QUERIES, binary
 from globaltensor._tensor.state import Borrowed
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, wrap
 from globaltensor._torch_private import (
     base_getter,
-    dispatcher_has_work,
     without_subclass_functions,
 )
+from globaltensor._values.device import piece_device
 from globaltensor._values.layout import replicated
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
 
-aten = torch.ops.aten
-BACKWARD_FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-
-# These calls are one operator, so when no gradient is needed they can skip torch's dispatcher.
-_SHORTCUTS = {
-    function: runner(op)
-    for op, names in {
-        aten.add.Tensor: "add __add__",
-        aten.sub.Tensor: "sub __sub__",
-        aten.mul.Tensor: "mul __mul__",
-        aten.mm.default: "mm matmul __matmul__",
-    }.items()
-    for name in names.split()
-    for owner in (torch, torch.Tensor)
-    if (function := getattr(owner, name, None))
-}
+_OURS = frozenset((torch.Tensor, Tensor, GlobalTensor))
+BACKWARD_FUNCTIONS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
 
 class _Trust(threading.local):
@@ -51,18 +37,22 @@ trust = _Trust()
 
 
 def call(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if len(args) == 2 and not kwargs and (shortcut := _SHORTCUTS.get(func)):
+    if func in BINARY and len(args) == 2 and not kwargs:
+        if (result := binary(func, *args)) is not None:
+            return result
+    elif func in QUERIES:
         with without_subclass_functions():
-            if _is_simple(func, *args):
-                return shortcut(args, kwargs)
-    if not all(issubclass(kind, Tensor) or kind is torch.Tensor for kind in types):
+            return func(*args, **kwargs)
+    if not _OURS.issuperset(types) and not all(issubclass(kind, Tensor) for kind in types):
         return NotImplemented
     if func in BACKWARD_FUNCTIONS:
         return _backward(func, types, args, kwargs)
     with without_subclass_functions():
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        first = next((x for x in tensors if type(x) is GlobalTensor), None)
-        if first is None:
+        for first in tensors:
+            if type(first) is GlobalTensor:
+                break
+        else:
             result = func(*args, **kwargs)
             return result if func == base_getter else adopt(result, tensors)
         placement = first._state.spec.layout.placement
@@ -94,17 +84,6 @@ def _map_new(result: Any, given: Sequence[Any], change: Callable[[torch.Tensor],
         items = [_map_new(x, given, change) for x in result]
         return getattr(result, "_make", type(result))(items)
     return result
-
-
-def _is_simple(func: Any, a: Any, b: Any) -> bool:
-    if type(a) is not GlobalTensor or type(b) is not GlobalTensor:
-        return False
-    first, second = a._state.spec, b._state.spec
-    return (
-        not ((a.requires_grad or b.requires_grad) and torch.is_grad_enabled())
-        and (func not in PRODUCTS or len(first.shape) == 2 == len(second.shape))
-        and not dispatcher_has_work(first.layout.placement.type)
-    )
 
 
 def _are_ready(tensors: Sequence[Any], placement: Placement) -> bool:
@@ -194,4 +173,18 @@ def _tensor_split(input: Any, indices: Any = None, *args: Any, **kwargs: Any) ->
     return torch.tensor_split(input, indices.tolist(), *args, **kwargs)
 
 
-_ROUTES = {**PRODUCTS, torch.tensor_split: _tensor_split, torch.Tensor.tensor_split: _tensor_split}
+def _check_device(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without a GPU, torch's own error would come first, and offer no way out."""
+    target = kwargs.get("device", args[0] if args else None)
+    if isinstance(target, str | torch.device):
+        piece_device(torch.device(target).type, current_world())
+    return NotImplemented
+
+
+_ROUTES = {
+    **PRODUCTS,
+    torch.tensor_split: _tensor_split,
+    torch.Tensor.tensor_split: _tensor_split,
+    torch.Tensor.to: _check_device,
+    torch.Tensor.cuda: lambda tensor, *args, **kwargs: _check_device(tensor, "cuda"),
+}

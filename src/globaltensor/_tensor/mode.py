@@ -1,7 +1,7 @@
 """A block in which code that knows nothing of global tensors can run on them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from globaltensor._naming import public
 from globaltensor._tensor.calls import BACKWARD_FUNCTIONS, trust
 from globaltensor._tensor.creation import made_whole
+from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._torch_private import device_constructors
 from globaltensor._values.layout import Layout, parse_layout, replicated
@@ -21,14 +22,19 @@ from globaltensor._world.current import current_world
 @contextmanager
 def global_mode(placement: Placement) -> Iterator[None]:
     """Inside this block, new tensors are global and broadcast on ``placement``."""
-    sbp = replicated(placement).sbp if isinstance(placement, Placement) else ()
-    layout = parse_layout(placement, sbp, current_world().size)
+    factories = global_factories(placement)
     was_given, trust.is_given = trust.is_given, True
     try:
-        with _GlobalFactories(layout):
+        with factories:
             yield
     finally:
         trust.is_given = was_given
+
+
+@seen_by_modes
+def global_factories(placement: Placement) -> AbstractContextManager[Any]:
+    sbp = replicated(placement).sbp if isinstance(placement, Placement) else ()
+    return _GlobalFactories(parse_layout(placement, sbp, current_world().size))
 
 
 class _GlobalFactories(TorchFunctionMode):

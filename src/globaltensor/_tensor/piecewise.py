@@ -113,11 +113,13 @@ class Runner:
             specs = [state.spec for state in states_of(tensors, placement)]
             with applying_lazy_bits():
                 decision = decide(op, args, kwargs, specs, placement, written)
-        options = [item for item in key[1:] if not isinstance(item, Spec)]
         if len(_decisions) >= _MOST_DECISIONS:
             del _decisions[next(iter(_decisions))]
-        found = _decisions[tuple(key)] = decision, fingerprint.of_text(f"{op} {options}")
+        found = _decisions[tuple(key)] = decision, self.digest(key[1:])
         return found
+
+    def digest(self, key: list[Any]) -> int:
+        return fingerprint.of_text(f"{self._op} {[x for x in key if not isinstance(x, Spec)]}")
 
     def _aliases(self, decision: Decision, states: list[State]) -> list[State]:
         """Replace each operand that is viewed or written, and must move, with a mirror of it."""
@@ -188,7 +190,7 @@ class _Results:
             return None
         elif piece.shape != shape or piece.dtype != spec.dtype:
             spec = self._corrected(spec, piece)
-        self._origin = origin = hash((self._origin, 5))
+        origin, self._origin = self._origin, self._origin + 1
         if not self._decision.is_view:
             piece = piece.resolve_conj() if self._decision.is_complex else piece
             return wrap(State(piece, spec, world, origin))

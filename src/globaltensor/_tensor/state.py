@@ -57,7 +57,8 @@ class State:
         return owner if owner.source is None else owner.source.root()
 
     def fingerprint(self) -> int:
-        return self.origin ^ self.root().history
+        is_root = self.owner is None and self.source is None
+        return self.origin ^ (self if is_root else self.root()).history
 
     @property
     def is_mirrored(self) -> bool:

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from globaltensor._values.box import Box, Shape, cut, extent, whole
 from globaltensor._values.placement import Placement, grid_shape, members, position
@@ -13,8 +12,7 @@ from globaltensor._values.sbp import Sbp, broadcast, partial_sum, short_name, sp
 SbpArgument = Sbp | Sequence[Sbp]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     placement: Placement
     sbp: tuple[Sbp, ...]
 

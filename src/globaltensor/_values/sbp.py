@@ -8,7 +8,7 @@ from globaltensor._naming import public
 
 
 @public("globaltensor.sbp.sbp")
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)  # each value exists once
 class Sbp:
     """The type of ``split(dim)``, ``broadcast`` and ``partial_sum``."""
 
@@ -28,6 +28,7 @@ class Sbp:
 
 broadcast = Sbp("broadcast")
 partial_sum = Sbp("partial_sum")
+_splits: dict[int, Sbp] = {}
 
 
 @public("globaltensor.sbp.split")
@@ -43,7 +44,8 @@ def split(dim: int | None = None, *, axis: int | None = None) -> Sbp:
             f"The dimension of a split cannot be negative, but it is {given}. "
             f"Count from the front: split(x.ndim - {-given})."
         )
-    return Sbp("split", operator.index(given))
+    index = operator.index(given)
+    return _splits.setdefault(index, Sbp("split", index))
 
 
 def split_dim(sbp: Sbp) -> int | None:
