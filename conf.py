@@ -31,8 +31,10 @@ nitpick_ignore_regex = [
     ("py:.*", r"(collections|contextlib|numpy|os|pathlib|torch|types|typing)\..*"),
     ("py:.*", r"bool|bytes|complex|dict|float|int|list|object|range|set|str|tuple|type"),
     ("py:.*", r"None|Ellipsis|(Attribute|FileNotFound|Index|Key|OS|Runtime|Type|Value)Error"),
+    ("py:class", r"globaltensor\..*\.Result"),  # a type variable
 ]
 
+napoleon_numpy_docstring = False
 always_use_bars_union = True
 typehints_document_rtype = False
 typehints_use_signature_return = True
@@ -40,6 +42,8 @@ toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_title = "globaltensor"
+pygments_dark_style = "github-dark"
+html_favicon = "docs/_static/favicon.svg"
 html_static_path = ["docs/_static"]
 html_css_files = ["site.css"]
 html_show_copyright = False

@@ -1,4 +1,6 @@
-"""Two corrections to how entries of the reference are read."""
+"""Corrections to the entries of the reference."""
+
+from sphinx import addnodes
 
 _BEFORE_OTHER_EXTENSIONS = 400
 
@@ -14,7 +16,15 @@ def _no_type_before_a_colon(app, what, name, target, options, lines):
         lines[0] = f": {lines[0]}"
 
 
+def _no_return_type_for_classes(app, domain, kind, content):
+    # It would be that of __init__.
+    if kind == "class":
+        for node in list(content.parent[0].findall(addnodes.desc_returns)):
+            node.parent.remove(node)
+
+
 def setup(app):
+    app.connect("object-description-transform", _no_return_type_for_classes)
     app.connect("autodoc-process-signature", _no_signature_for_constants, _BEFORE_OTHER_EXTENSIONS)
     app.connect("autodoc-process-docstring", _no_type_before_a_colon, _BEFORE_OTHER_EXTENSIONS)
     return {"parallel_read_safe": True}
