@@ -166,3 +166,9 @@ def newest_node_number() -> int:
 def accumulated_leaf(node: Any) -> torch.Tensor | None:
     """Return the tensor whose ``grad`` this autograd node adds to, if it is such a node."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:
+    """Give ``module`` the very children, parameters and buffers of ``source``, now and later."""
+    for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[name] = vars(source)[name]

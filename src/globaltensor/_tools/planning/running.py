@@ -1,0 +1,82 @@
+"""Running a module's own ``forward`` under a plan.
+
+The plan only says where each call runs. Operands that are elsewhere are copied, so another batch
+size, eval mode or a branch that the example did not take can change the cost but not the values.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from globaltensor._tensor import conversions
+from globaltensor._tensor.mode import global_mode
+from globaltensor._tensor.operands import substitute
+from globaltensor._tensor.state import State
+from globaltensor._tensor.tensor import GlobalTensor
+from globaltensor._tools.plain import Interceptor, Site, operands
+from globaltensor._tools.planning.marks import copied_to, mark
+from globaltensor._torch_private import device_constructors
+from globaltensor._values.placement import Placement
+
+
+class PlannedRun(Interceptor):
+    def __init__(self, sites: Mapping[Site, Placement], names: Mapping[int, str]) -> None:
+        super().__init__()
+        self._sites, self._names = sites, names
+        self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        # For some memory, all that would be the same memory in one process, and its last write.
+        self._twins: dict[State, list[tuple[State, int]]] = {}
+
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        given = operands(args, kwargs)
+        site = self.site(func, tuple(self._names[id(x)] for x in given if id(x) in self._names))
+        target = self._sites.get(site)
+        if func is mark:
+            return self.move(self.move(args[0], args[1]), target or args[1])
+        placed = [x for x in given if isinstance(x, GlobalTensor)]
+        if site.function not in ("__get__", "size", "dim"):
+            self.refuse_stale(placed)
+        if func is conversions.to_global:
+            return func(*args, **kwargs)
+        if target is None and len({x.placement for x in placed}) > 1:
+            target = max(placed, key=lambda x: id(x) in self._names).placement
+        if target is None:
+            return func(*args, **kwargs)
+        others = [self.move(x, target) if isinstance(x, GlobalTensor) else x for x in given]
+        args, kwargs = substitute(args, kwargs, others)
+        if func not in device_constructors():
+            return func(*args, **kwargs)
+        with global_mode(target):
+            return func(*args, **kwargs)
+
+    def move(self, tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
+        """Copy a value to a placement at most once."""
+        if not isinstance(tensor, GlobalTensor):
+            return copied_to(tensor, placement, copy=True)
+        if tensor.placement == placement:
+            return tensor
+        memory = tensor._state.root()
+        key = id(tensor), placement, memory.history, torch.is_grad_enabled()
+        if key not in self._copies:
+            self.refuse_stale([tensor])
+            copy = copied_to(tensor, placement)
+            self._copies[key] = tensor, copy  # the source too, so that its id stays its own
+            self._link(memory, copy._state.root())  # type: ignore[attr-defined]
+        return self._copies[key][1]
+
+    def refuse_stale(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            twins = self._twins.get(tensor._state.root()) if type(tensor) is GlobalTensor else None
+            if any(twin.history != history for twin, history in twins or ()):
+                raise RuntimeError(
+                    "The plan copied a tensor to another placement. One of the two was then "
+                    "changed in place, and the other is still in use. Write `h = h + y` for "
+                    "`h += y`, or keep the consumer in place with on_placement(..., fixed=True)."
+                )
+
+    def _link(self, source: State, copy: State) -> None:
+        family = [source, *(twin for twin, _ in self._twins.get(source, ()))]
+        self._twins[copy] = [(member, member.history) for member in family]
+        for member in family:
+            self._twins.setdefault(member, []).append((copy, copy.history))
