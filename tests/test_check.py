@@ -215,6 +215,16 @@ def test_a_pipeline_with_a_checkpoint_passes():
     assert "stages[1].weight.grad" in report.errors
 
 
+def test_a_local_output_counts_as_broadcast_where_it_is_not_empty():
+    def program(sbp):
+        x = randn(4, 2, sbp=S0, on=flow.placement("cpu", [2, 1]))
+        return flow.check(lambda x: x.sum(0).to_global(sbp=sbp).to_local(), x)
+
+    assert verdict(lambda: program(B), 3).errors.keys() == {"output", "inputs[0].grad"}
+    assert verdict(lambda: program(B), 3).ok
+    assert "rank 1 and rank 2" in verdict(lambda: program(P), 3).failures["output"]
+
+
 def test_a_tensor_that_has_no_name_is_checked_too():
     class Holder:
         def __init__(self):
@@ -293,6 +303,16 @@ def test_what_counts_as_equal(got, wanted, options, ok):
         return flow.check(torch.clone, x, reference=lambda x: torch.tensor(wanted), **options)
 
     assert verdict(program).ok == ok
+
+
+def test_a_reference_in_numpy_compares_values_only():
+    def program():
+        w = randn(3, sbp=S0)
+        return flow.check(lambda x: x * w, randn(3), reference=lambda x: x.numpy() * w.numpy())
+
+    report = verdict(program)
+    assert (report.ok, set(report.errors)) == (True, {"output"})
+    assert "not differentiable" in str(report)
 
 
 def test_outputs_that_only_one_run_has_fail():

@@ -328,6 +328,16 @@ def test_a_write_that_a_copy_would_hide_is_refused(forward):
 
 
 @on_three_ranks
+def test_a_write_to_a_copy_of_an_outside_tensor_is_refused():
+    total = flow.zeros(4, placement=P0, sbp=B)
+    model = Net(lambda m, x: on_placement(total.add_(x), P1))
+    plan = flow.plan(model, torch.ones(4), default=P1)
+    assert total.tolist() == [0] * 4
+    with pytest.raises(RuntimeError, match="in place"):
+        plan(torch.ones(4))
+
+
+@on_three_ranks
 def test_a_mark_outside_a_plan():
     local = torch.ones(2)
     assert on_placement(local, P1) is local

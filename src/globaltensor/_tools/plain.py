@@ -131,6 +131,8 @@ class PlainRun(Interceptor):
         with without_torch_function():
             if func is in_plain_run:
                 return True
+            if func is Tensor._whole:
+                return func(*args, **kwargs)
             if func is global_factories:
                 return self._global_mode(*args)
             if func is conversions.to_global:

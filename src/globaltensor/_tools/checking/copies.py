@@ -58,19 +58,17 @@ def copies_of(tensor: torch.Tensor) -> Copies:
     }
 
 
-def sum_of(source: torch.Tensor, gradient: torch.Tensor | None, value: Copies) -> Copies | None:
-    """Return the gradient of a source. For a local one, each rank has a term of it."""
+def gradient_copies(source: torch.Tensor, gradient: torch.Tensor | None) -> Copies | None:
+    """For a local source, each rank has a term of the gradient."""
     has_one = share(gradient is not None)
     if not any(has_one):
         return None
+    gradient = torch.zeros_like(source) if gradient is None else gradient
     if isinstance(source, GlobalTensor):
-        assert gradient is not None
         return copies_of(gradient)
-    terms = _local_copies(torch.zeros_like(source) if gradient is None else gradient)
-    if len(value) > 1 or len({term.shape for term in terms.values()}) > 1:
-        return None
-    total = torch.stack([len(ranks) * term for ranks, term in terms.items()]).sum(0)
-    return {tuple(range(len(has_one))): total}
+    terms = [len(ranks) * term for ranks, term in _local_copies(gradient).items()]
+    fitting = [term for term in terms if term.shape == terms[0].shape]  # else it is not compared
+    return {tuple(range(len(has_one))): torch.stack(fitting).sum(0)}
 
 
 def _replicas(layout: Layout) -> list[Layout]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +38,15 @@ Tensors = dict[int, torch.Tensor]  # by the identity of a source's tensor
 
 @dataclass
 class Outcome:
+    """What the plain run gave."""
+
+    finals: Mapping[int, torch.Tensor]
+    digests: dict[int, int]
+    used: set[int]
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
-    # None if backward was not run.
-    gradients: Tensors | None = None
-    # The rest is only for the plain run.
-    finals: Tensors = field(default_factory=dict)
-    digests: dict[int, int] = field(default_factory=dict)
-    used: set[int] = field(default_factory=set)
+    gradients: Tensors = field(default_factory=dict)
+    # Why backward was not run, if it was not.
+    no_backward: str = ""
 
     def was_written(self, source: Source) -> bool:
         key = id(source.tensor)
@@ -59,13 +62,14 @@ class ParallelRun(Interceptor):
         self._own = WeakIdKeyDictionary()
         self.layouts: dict[Site, list[Layout | None]] = {}
         self.trusted: dict[tuple[str, Site], int] = {}
+        self.outputs: dict[str, torch.Tensor] = {}
         self.seeds: dict[str, torch.Tensor] = {}
         self.gradients: Tensors = {}
         self._names: dict[int, str] = {}
 
-    def outcome(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Outcome:
+    def complete(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
         with generators_kept(), self._sources.swapped(self.stand_in):
-            outputs = _outputs(self, function, inputs)
+            outputs = self.outputs = _outputs(self, function, inputs)
             same_on_all_ranks("return the same values", _described(outputs))
             if not outputs:
                 raise ValueError("check has nothing to compare: return a tensor or a number.")
@@ -73,7 +77,6 @@ class ParallelRun(Interceptor):
                 pairs = self._seeded(outputs)
             twins = {id(x.tensor): (x.twin, x.tensor) for x in self._sources if x.twin.is_leaf}
             self.gradients = _gradients(self, pairs, twins)
-        return Outcome(outputs)
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         source = self._sources.find(tensor)
@@ -168,7 +171,7 @@ def run_plain(
     run = _PlainRun(wholes, parallel.layouts)
     with without_torch_function():
         digests = {key: fingerprint.of_data(whole) for key, whole in wholes.items()}
-    outcome, error = Outcome(finals=dict(wholes), digests=digests, used=run.used), None
+    outcome, error = Outcome(wholes, digests, run.used), None
     try:
         with ExitStack() as stack:
             stack.enter_context(generators_kept())
@@ -177,12 +180,14 @@ def run_plain(
                 stack.enter_context(sources.swapped(lambda x: wholes.get(id(x), x)))
             outcome.outputs = _outputs(run, function, inputs)
             seeds = parallel.seeds
-            outputs = {name: x for name, x in outcome.outputs.items() if name in seeds}
-            if len(outputs) == len(seeds) and all(
-                x.shape == seeds[k].shape for k, x in outputs.items()
-            ):
-                pairs = [(x, seeds[k].to(x.dtype)) for k, x in outputs.items() if x.requires_grad]
-                twins = {id(x.tensor): (wholes[id(x.tensor)], x.tensor) for g in groups for x in g}
+            outputs = {k: x for k, x in outcome.outputs.items() if k in seeds}
+            pairs = [(x, seeds[k].to(x.dtype)) for k, x in outputs.items() if x.requires_grad]
+            if [x.shape for x in outputs.values()] != [seeds[k].shape for k in outputs]:
+                outcome.no_backward = "the outputs have other shapes"
+            elif not pairs:
+                outcome.no_backward = "the plain run is not differentiable"
+            else:
+                twins = {id(x.tensor): (wholes[id(x.tensor)], x.tensor) for x in chain(*groups)}
                 outcome.gradients = _gradients(run, pairs, twins)
     except Exception as caught:
         error = caught

@@ -11,7 +11,7 @@ from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.plain import Site, in_plain_run
 from globaltensor._tools.planning.graph import Copy, in_words
 from globaltensor._tools.planning.running import PlannedRun
-from globaltensor._tools.trees import map_tensors
+from globaltensor._tools.trees import leaves, map_tensors
 from globaltensor._torch_private import share_members
 from globaltensor._values.placement import Placement
 
@@ -61,31 +61,28 @@ class Plan(torch.nn.Module):
                 return self._module(*args, **kwargs)
         solution, own = self._solution, [*self.named_parameters(), *self.named_buffers()]
         run = PlannedRun(solution.sites, {id(tensor): name for name, tensor in own})
-        given: list[torch.Tensor] = [tensor for _, tensor in own]
         from_local: list[tuple[str, Any, int]] = []
 
         def enter(tensor: torch.Tensor, path: str) -> torch.Tensor:
             placed: Any = run.move(tensor, solution.inputs.get(path, solution.default))
-            given.append(tensor)
             if not isinstance(tensor, GlobalTensor):
                 from_local.append((path, placed._state, placed._state.history))
             return placed  # type: ignore[no-any-return]
 
         def leave(tensor: torch.Tensor, path: str) -> torch.Tensor:
-            run.refuse_stale([tensor])
             return run.move(tensor, solution.results[path]) if path in solution.results else tensor
 
         args, kwargs = map_tensors(enter, args, "inputs"), map_tensors(enter, kwargs, "keywords")
         with global_mode(solution.default):
             result = run.run(self._module, *args, **kwargs)
-        run.refuse_stale(given)
+        run.finish(leaf for _, leaf in leaves(result, ""))
         for path, state, history in from_local:
             if state.history != history:
                 raise RuntimeError(
                     f"The module changes {path} in place, but a plan works on a copy of a local "
                     f"input. Pass a global tensor on {state.spec.layout.placement}."
                 )
-        return map_tensors(leave, result, "result")
+        return map_tensors(leave, result, "result") if solution.results else result
 
     def __repr__(self) -> str:
         placements, copies = self._solution.placements, self.copies

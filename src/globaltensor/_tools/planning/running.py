@@ -5,19 +5,22 @@ size, eval mode or a branch that the example did not take can change the cost bu
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
-from globaltensor._tensor import conversions
 from globaltensor._tensor.mode import global_mode
-from globaltensor._tensor.operands import substitute
+from globaltensor._tensor.operands import substitute, tensors_in
 from globaltensor._tensor.state import State
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.plain import Interceptor, Site, operands
 from globaltensor._tools.planning.marks import copied_to, mark
 from globaltensor._torch_private import device_constructors
 from globaltensor._values.placement import Placement
+
+_READ_NO_VALUES = ("__get__", "__len__", "dim", "numel", "size")
 
 
 class PlannedRun(Interceptor):
@@ -27,6 +30,7 @@ class PlannedRun(Interceptor):
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
         # For some memory, all that would be the same memory in one process, and its last write.
         self._twins: dict[State, list[tuple[State, int]]] = {}
+        self._made: WeakSet[State] = WeakSet()
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = operands(args, kwargs)
@@ -35,20 +39,21 @@ class PlannedRun(Interceptor):
         if func is mark:
             return self.move(self.move(args[0], args[1]), target or args[1])
         placed = [x for x in given if isinstance(x, GlobalTensor)]
-        if site.function not in ("__get__", "size", "dim"):
-            self.refuse_stale(placed)
-        if func is conversions.to_global:
-            return func(*args, **kwargs)
+        if site.function not in _READ_NO_VALUES:
+            self._refuse_stale(_memory_of(placed))
         if target is None and len({x.placement for x in placed}) > 1:
             target = max(placed, key=lambda x: id(x) in self._names).placement
-        if target is None:
-            return func(*args, **kwargs)
-        others = [self.move(x, target) if isinstance(x, GlobalTensor) else x for x in given]
-        args, kwargs = substitute(args, kwargs, others)
-        if func not in device_constructors():
-            return func(*args, **kwargs)
-        with global_mode(target):
-            return func(*args, **kwargs)
+        if target is not None:
+            given = [self.move(x, target) if isinstance(x, GlobalTensor) else x for x in given]
+            args, kwargs = substitute(args, kwargs, given)
+        with global_mode(target) if target and func in device_constructors() else nullcontext():
+            result = func(*args, **kwargs)
+        self._made.update(_memory_of([result]) - _memory_of(given))
+        return result
+
+    def finish(self, results: Iterable[Any]) -> None:
+        """Whatever outlives the call counts as read: its results, and all that it did not make."""
+        self._refuse_stale(_memory_of(results) | {x for x in self._twins if x not in self._made})
 
     def move(self, tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
         """Copy a value to a placement at most once."""
@@ -59,16 +64,15 @@ class PlannedRun(Interceptor):
         memory = tensor._state.root()
         key = id(tensor), placement, memory.history, torch.is_grad_enabled()
         if key not in self._copies:
-            self.refuse_stale([tensor])
+            self._refuse_stale([memory])
             copy = copied_to(tensor, placement)
             self._copies[key] = tensor, copy  # the source too, so that its id stays its own
             self._link(memory, copy._state.root())  # type: ignore[attr-defined]
         return self._copies[key][1]
 
-    def refuse_stale(self, tensors: Iterable[torch.Tensor]) -> None:
-        for tensor in tensors:
-            twins = self._twins.get(tensor._state.root()) if type(tensor) is GlobalTensor else None
-            if any(twin.history != history for twin, history in twins or ()):
+    def _refuse_stale(self, memories: Iterable[State]) -> None:
+        for memory in memories:
+            if any(twin.history != history for twin, history in self._twins.get(memory, ())):
                 raise RuntimeError(
                     "The plan copied a tensor to another placement. One of the two was then "
                     "changed in place, and the other is still in use. Write `h = h + y` for "
@@ -76,7 +80,12 @@ class PlannedRun(Interceptor):
                 )
 
     def _link(self, source: State, copy: State) -> None:
+        self._made.add(copy)
         family = [source, *(twin for twin, _ in self._twins.get(source, ()))]
         self._twins[copy] = [(member, member.history) for member in family]
         for member in family:
             self._twins.setdefault(member, []).append((copy, copy.history))
+
+
+def _memory_of(values: Iterable[Any]) -> set[State]:
+    return {x._state.root() for x in tensors_in(values) if isinstance(x, GlobalTensor)}
