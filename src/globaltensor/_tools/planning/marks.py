@@ -11,11 +11,11 @@ from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.plain import layout_of, moved
 from globaltensor._values.placement import Placement
 
-_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
+Result = TypeVar("Result", bound=torch.Tensor)
 
 
 @public("globaltensor.on_placement")
-def on_placement(x: _Tensor, placement: Placement, fixed: bool = False) -> _Tensor:
+def on_placement(x: Result, placement: Placement, fixed: bool = False) -> Result:
     """Tell :func:`plan` that ``x`` is computed on ``placement``."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"on_placement marks one tensor, not a {type(x).__name__}.")
