@@ -173,6 +173,22 @@ def test_autocast(parallelism):
     compare(program, parallelism, rtol=0.03, atol=0.01)
 
 
+@pytest.mark.parametrize(
+    "build", [lambda: nn.LayerNorm(4), lambda: nn.GroupNorm(1, 2), lambda: nn.BatchNorm1d(2)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_ranks(3)
+def test_norms_in_low_precision(build, dtype):
+    def program(norm, x):
+        y = norm(x)
+        y.float().sin().sum().backward()
+        return [y, x.grad, *grads(norm)]
+
+    x = batch().bfloat16().requires_grad_()
+    actual = program(flow.to_global(build().to(dtype), **on("B", [0, 2])), spread(x, "S0", [0, 2]))
+    assert_same(actual, program(build().to(dtype), x), rtol=0.05, atol=0.05)
+
+
 @every_parallelism
 def test_inference_mode(parallelism):
     def program(model, place):
@@ -254,6 +270,7 @@ def test_ranks_may_share_a_generator_object():
         lambda x: torch.add(x[:2], 1, out=x[2:]),
         lambda x: torch.max(x[:, 1:].clone(), 1, out=(x[:, 0], x.new_empty(0, dtype=torch.int64))),
         lambda x: torch.aminmax(x.clone(), dim=0, out=(x[0], x[3])),
+        lambda x: torch.aminmax(x[:2, :2].clone(), dim=0, out=(x[0, 1:], x[:2, 0])),
         lambda x: x.__setitem__(x > 4, -1),
         lambda x: x.__setitem__([3, 0], x[:2] * 2),
     ],

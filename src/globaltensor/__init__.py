@@ -4,9 +4,10 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import Any as _Any
 
-from globaltensor import env, nn, reference, sbp, utils
+from globaltensor import env, inspecting, nn, reference, sbp, utils
 from globaltensor._docstrings import add_docstr
 from globaltensor._forwarding import forwarded as _forwarded
+from globaltensor._nn.checkpoints import load, load_state_dict, save
 from globaltensor._nn.containers import to_global, to_local
 from globaltensor._tensor.factories import (
     arange,
@@ -24,6 +25,11 @@ from globaltensor._tensor.factories import (
 )
 from globaltensor._tensor.mode import global_mode
 from globaltensor._tensor.tensor import Tensor
+from globaltensor._tools.checking import check
+from globaltensor._tools.pictures import show
+from globaltensor._tools.planning import on_placement, plan
+from globaltensor._tools.recording import record, strict
+from globaltensor._tools.signatures import signatures
 from globaltensor._values.device import Device as device
 from globaltensor._values.placement import Placement as placement
 from globaltensor._world.copy import copy
@@ -35,6 +41,7 @@ __all__ = [
     "Tensor",
     "add_docstr",
     "arange",
+    "check",
     "copy",
     "device",
     "empty",
@@ -42,17 +49,27 @@ __all__ = [
     "eye",
     "full",
     "global_mode",
+    "inspecting",
     "linspace",
+    "load",
+    "load_state_dict",
     "nn",
+    "on_placement",
     "ones",
     "placement",
+    "plan",
     "rand",
     "randint",
     "randn",
     "randperm",
+    "record",
     "reference",
+    "save",
     "sbp",
+    "show",
+    "signatures",
     "simulate",
+    "strict",
     "tensor",
     "to_global",
     "to_local",

@@ -42,7 +42,8 @@ def call(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str
             return result
     elif func in QUERIES:
         with without_subclass_functions():
-            return func(*args, **kwargs)
+            if type(result := func(*args, **kwargs)) is not torch.Tensor:
+                return result
     if not _OURS.issuperset(types) and not all(issubclass(kind, Tensor) for kind in types):
         return NotImplemented
     if func in BACKWARD_FUNCTIONS:

@@ -87,7 +87,7 @@ def _made_in_pieces(
 def _from_data(data: Any, options: Options, placement: Any, sbp: Any) -> Tensor:
     world = current_world()
     data = data._whole("tensor") if isinstance(data, Tensor) else data
-    made = copy_of(data, **{**options, "device": None})
+    made = copy_of(data, **{name: value for name, value in options.items() if name != "device"})
     whole, digest = made.detach(), fingerprint.of_data(made)
     note = f"{whole.dtype} of shape {tuple(whole.shape)}, checksum {digest:08x}"
     layout, notes = agree_on_layout(

@@ -1,6 +1,5 @@
 """How an operator will run, worked out from shapes and layouts alone, and so alike on all ranks."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,14 +10,13 @@ from globaltensor._rules.choice import choose
 from globaltensor._rules.rule import Call, Kernel, Pieces, Signature, all_broadcast
 from globaltensor._rules.table import rule_for
 from globaltensor._tensor.operands import substitute
+from globaltensor._tensor.prediction import UNKNOWN, predicted
 from globaltensor._torch_private import Operator, schema
 from globaltensor._values.layout import Layout, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._values.spec import Spec, spec_of
 
 _WEIGHT_KEEPERS = ("_to_copy", "clone")
-# Torch's shape inference disagrees with the CPU kernels of these.
-_MISPREDICTED = ("_embedding_bag", "_embedding_bag_forward_only", "mkldnn_rnn_layer")
 
 
 class Written(NamedTuple):
@@ -50,7 +48,7 @@ class Decision:
             boxes = [layout.box(spec.shape, rank) for layout, spec in pairs]
             shapes = [spec.shape for spec in self.inputs]
             # A rank with no items adds nothing, and many kernels refuse empty tensors.
-            is_idle = any(
+            is_idle = self.placement.type == "meta" or any(
                 box is None or (self.reads_values and all(shape) and not all(box))
                 for box, shape in zip(boxes, shapes, strict=True)
             )
@@ -70,15 +68,9 @@ def decide(
 ) -> Decision | None:
     """Return None if only the values can tell what the operator returns, or that it raises."""
     declared, metas = schema(op), [spec.meta() for spec in inputs]
-    if not declared.returns_tensors or (declared.name in _MISPREDICTED and placement.type == "cpu"):
-        return None
     args, kwargs = substitute(args, kwargs, metas)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            result = op(*args, **kwargs)
-    except Exception:
-        return None
-    if any(metas[at].shape != inputs[at].shape for at in written):
+    result = predicted(op, args, kwargs, placement.type)
+    if result is UNKNOWN or any(metas[at].shape != inputs[at].shape for at in written):
         return None
 
     call, rule = Call(op, args, kwargs, result), rule_for(op)
@@ -96,9 +88,9 @@ def decide(
     is_weight = inputs[0].is_weight and (is_view or declared.name in _WEIGHT_KEEPERS)
     outputs: list[Spec] = []
 
-    def predict(value: Any) -> Any:
+    def described(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return type(value)(map(predict, value))
+            return type(value)(map(described, value))
         if value is None:
             return None
         layout = Layout(placement, next(produced))
@@ -115,7 +107,7 @@ def decide(
             for x, layout in zip(inputs, wanted, strict=True)
         ],
         written,
-        predict(result),
+        described(result),
         outputs,
         rule.kernel if rule else None,
         is_view,

@@ -16,7 +16,7 @@ def seen_by_modes(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     @wraps(function)
     def offered(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if has_torch_function_unary(None):  # only a mode has an interest in None
-            return handle_torch_function(offered, (), *args, **kwargs)  # type: ignore[no-any-return]
+            return handle_torch_function(offered, (), *args, **kwargs)
         return function(*args, **kwargs)
 
     return offered

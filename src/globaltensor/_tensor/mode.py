@@ -49,7 +49,7 @@ class _GlobalFactories(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         if func not in device_constructors() or kwargs.get("out") is not None:
             return func(*args, **kwargs)
-        if args and isinstance(args[0], GlobalTensor) and func in _CONVERTERS:
+        if args and isinstance(args[0], _KEPT_AS_THEY_ARE.get(func, ())):
             return func(*args, **kwargs)
         args = [x.item() if isinstance(x, GlobalTensor) else x for x in args]
         layout = self._layout
@@ -58,4 +58,8 @@ class _GlobalFactories(TorchFunctionMode):
         return made_whole(func, args, kwargs, layout)
 
 
-_CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
+_KEPT_AS_THEY_ARE = {
+    torch.tensor: GlobalTensor,
+    torch.as_tensor: torch.Tensor,
+    torch.asarray: torch.Tensor,
+}

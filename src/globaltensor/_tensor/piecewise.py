@@ -123,12 +123,14 @@ class Runner:
 
     def _aliases(self, decision: Decision, states: list[State]) -> list[State]:
         """Replace each operand that is viewed or written, and must move, with a mirror of it."""
-        used = list(states)
-        for at in decision.written or [0]:
-            state, layout = states[at], decision.layouts[at]
-            # Writing one mirror back may refresh another, before that one has been written back.
-            if layout is not state.spec.layout or (state.is_mirrored and len(decision.written) > 1):
-                used[at] = state.mirror(layout, self._cause)
+        used, aliased = list(states), decision.written or [0]
+        moves = [decision.layouts[at] is not states[at].spec.layout for at in aliased]
+        # Writing a mirror back overwrites all of its base, which another target may share.
+        if len(aliased) > 1 and (any(moves) or any(states[at].is_mirrored for at in aliased)):
+            moves = [True] * len(aliased)
+        for at, must_move in zip(aliased, moves, strict=True):
+            if must_move:
+                used[at] = states[at].mirror(decision.layouts[at], self._cause)
             if decision.written:
                 used[at].check_writable()
         return used

@@ -30,8 +30,8 @@ BINARY: dict[Any, Operator] = {
     if (function := getattr(owner, name, None))
 }
 
-_ATTRIBUTES = "shape dtype ndim layout requires_grad is_leaf grad_fn is_sparse is_cuda is_meta"
-# These read no data and return no tensor.
+_ATTRIBUTES = "shape dtype ndim layout requires_grad is_leaf grad grad_fn is_sparse is_meta"
+# These have one operand, and read no data.
 QUERIES = frozenset(
     [getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES.split()]
     + [getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")]
@@ -60,7 +60,7 @@ def _outcome(func: Any, first: Spec, second: Spec, rank: int) -> tuple[Spec, int
     op, placement = BINARY[func], first.layout.placement
     inputs = [first, second]
     decision = decide(op, [spec.meta() for spec in inputs], {}, inputs, placement, written=[])
-    if decision is None or decision.pieces(rank).is_idle or placement.type == "meta":
+    if decision is None or decision.pieces(rank).is_idle:
         return None
     if decision.layouts != [first.layout, second.layout]:
         return None

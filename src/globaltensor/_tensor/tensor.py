@@ -9,6 +9,7 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._tensor.events import Cause
+from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.state import State
 from globaltensor._torch_private import (
     make_wrapper,
@@ -134,6 +135,7 @@ class Tensor(torch.Tensor):
             setattr(twin, name, deepcopy(value, memo))
         return twin  # type: ignore[return-value]
 
+    @seen_by_modes
     def _whole(self, action: str) -> torch.Tensor:
         with without_torch_function():
             if isinstance(self, GlobalTensor):

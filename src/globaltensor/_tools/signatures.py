@@ -96,7 +96,7 @@ def _undeclared(name: str) -> str:
 
 def setup(app: Any) -> dict[str, Any]:
     """Give Sphinx the directive ``signature-tables``, which shows the table of every rule."""
-    from docutils import nodes
+    from docutils import nodes  # type: ignore[import-untyped, unused-ignore]
     from sphinx.util.docutils import SphinxDirective
 
     class SignatureTables(SphinxDirective):

@@ -28,14 +28,7 @@ class Layout(NamedTuple):
 
     def box(self, shape: Shape, rank: int) -> Box | None:
         """Return the indices that ``rank`` holds, or None if it is outside the placement."""
-        coordinates = position(self.placement, rank)
-        if coordinates is None:
-            return None
-        box = whole(shape)
-        for sbp, size, index in zip(self.sbp, grid_shape(self.placement), coordinates, strict=True):
-            if (dim := split_dim(sbp)) is not None:
-                box = cut(box, dim, size, index)
-        return box
+        return _box(self, shape, rank)
 
     def piece_shape(self, shape: Shape, rank: int) -> Shape:
         """Return the shape of the piece, which is empty outside the placement."""
@@ -75,6 +68,18 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         return _in_words(self)
+
+
+@lru_cache(maxsize=8192)
+def _box(layout: Layout, shape: Shape, rank: int) -> Box | None:
+    coordinates = position(layout.placement, rank)
+    if coordinates is None:
+        return None
+    box = whole(shape)
+    for sbp, size, index in zip(layout.sbp, grid_shape(layout.placement), coordinates, strict=True):
+        if (dim := split_dim(sbp)) is not None:
+            box = cut(box, dim, size, index)
+    return box
 
 
 @lru_cache(maxsize=1024)
