@@ -1,5 +1,6 @@
 """The specification of ``record``, ``strict`` and the recorded graph."""
 
+from globaltensor import inspecting
 from globaltensor._docstrings import add_docstr
 from globaltensor._tools.recording import record, strict
 from globaltensor.inspecting import Graph, Op, Transfer, Value
@@ -62,6 +63,10 @@ add_docstr(
         RuntimeError: From the operator, before the data moves, on each rank that is inside the
             block. It names the ``to_global`` that would ask for the transfer.
 
+    Note:
+        Some operators run as several, and then the error is about an inner one's operand. The
+        mean in ``cross_entropy`` over a split batch adds up the number of targets, for example.
+
     Example:
         >>> import globaltensor as flow
         >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.partial_sum)
@@ -76,6 +81,20 @@ add_docstr(
         >>> with flow.strict():
         ...     x.to_global(sbp=flow.sbp.broadcast).relu().tolist()
         [1.0, 1.0, 1.0, 1.0]
+    """,
+)
+
+add_docstr(
+    inspecting,
+    """The types of what ``record`` and ``show`` return, for annotations and ``isinstance``.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = -x
+        >>> isinstance(graph, flow.inspecting.Graph)
+        True
     """,
 )
 
@@ -97,12 +116,85 @@ add_docstr(
         >>> model = model.to_global(both, flow.sbp.broadcast)
         >>> with flow.record() as graph:
         ...     y = model(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
-        >>> graph["0"].inputs
+        >>> graph["1"]
+        phase    module  step  layouts      result
+        forward  1       t     B -> B       [8, 2]
+        forward  1       mm    S0, B -> S0  [6, 2]
+        sent nothing
+    """,
+)
+
+add_docstr(
+    Graph.ops,
+    """The operators, forward and backward.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = x.exp().sum()
+        >>> graph.ops
+        [exp(float32[4] S0) -> float32[4] S0, sum(float32[4] S0) -> float32[] P]
+    """,
+)
+
+add_docstr(
+    Graph.transfers,
+    """The changes of layout that sent data.
+
+    One that sends nothing, such as B to S, is not listed.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = x.cumsum(0).to_global(sbp=x.sbp)
+        >>> graph.transfers
+        [all-gather of input float32[4], S0 -> B, for cumsum: 16 bytes]
+    """,
+)
+
+add_docstr(
+    Graph.inputs,
+    """The tensors, other than weights, that enter the forward pass from outside this graph.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> layer = flow.nn.Linear(4, 8).to_global(both, flow.sbp.broadcast)
+        >>> with flow.record() as graph:
+        ...     y = layer(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
+        >>> graph.inputs
         (float32[6, 4] S0,)
-        >>> graph["0"].weights
-        (0.weight float32[8, 4] B, 0.bias float32[8] B)
-        >>> graph["1"].weights
-        (1.weight float32[2, 8] B,)
+    """,
+)
+
+add_docstr(
+    Graph.weights,
+    """The weights that enter the forward pass from outside this graph.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> layer = flow.nn.Linear(4, 8).to_global(both, flow.sbp.broadcast)
+        >>> with flow.record() as graph:
+        ...     y = layer(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
+        >>> graph.weights
+        (weight float32[8, 4] B, bias float32[8] B)
+    """,
+)
+
+add_docstr(
+    Graph.bytes,
+    """The bytes that were sent, summed over all transfers and all ranks.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = x.numpy()  # each rank sends its two numbers
+        >>> graph.bytes
+        16
     """,
 )
 
@@ -136,7 +228,7 @@ add_docstr(
     """Return the bytes of parameters that each rank of the world holds.
 
     The list is in rank order. It counts, once each, the global parameters of the modules that the
-    graph names and any others that the block used.
+    graph names and any others that the block used, under the layout in which it last met them.
 
     Example:
         >>> import globaltensor as flow
@@ -227,10 +319,7 @@ add_docstr(
     ``phase``     ``"backward"`` while autograd runs, and else ``"forward"``.
     ``line``      ``"file:line"`` of the nearest caller outside torch and this package. In
                   backward, this and ``module`` are those of the forward operator.
-    ``signature`` The SBPs of the operands and results that were chosen, as text.
     ``fallback``  Whether it ran on whole tensors because no rule serves it.
-    ``weights``   Its operands that are parameters or views, casts and conversions of them.
-    ``inputs``    Its other operands.
     ``outputs``   Its results, or the operands that it wrote.
     ============= ==============================================================================
 
@@ -241,6 +330,52 @@ add_docstr(
         ...     y = flow.trace(x * x)
         >>> [(op.name, op.signature, op.fallback) for op in graph.ops]
         [('mul', 'S0, S0 -> S0', False), ('trace', 'B -> B', True)]
+    """,
+)
+
+add_docstr(
+    Op.inputs,
+    """The operands that are not weights.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> layer = flow.nn.Linear(4, 8).to_global(both, flow.sbp.broadcast)
+        >>> with flow.record() as graph:
+        ...     y = layer(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
+        >>> graph.ops[-1].inputs
+        (float32[6, 4] S0,)
+    """,
+)
+
+add_docstr(
+    Op.weights,
+    """The operands that are parameters, or views, casts, clones or conversions of them.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> layer = flow.nn.Linear(4, 8).to_global(both, flow.sbp.broadcast)
+        >>> with flow.record() as graph:
+        ...     y = layer(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
+        >>> graph.ops[-1].weights  # the layer has transposed its weight
+        (bias float32[8] B, weight float32[4, 8] B)
+    """,
+)
+
+add_docstr(
+    Op.signature,
+    """The SBPs that were chosen for the operands and the results, as text.
+
+    It is empty in a logical graph.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = x @ x
+        >>> graph.ops[0].signature
+        'S0, S0 -> P'
     """,
 )
 

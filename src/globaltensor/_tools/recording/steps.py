@@ -10,7 +10,7 @@ from globaltensor._values.sbp import Sbp, short_name
 
 
 @public("globaltensor.inspecting.Value")
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class Value:
     """A tensor as one step saw it, without its data."""
 
@@ -28,7 +28,7 @@ class Value:
 
 
 @public("globaltensor.inspecting.Op")
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class Op:
     """One call of an operator on global tensors."""
 
@@ -42,14 +42,17 @@ class Op:
 
     @property
     def inputs(self) -> tuple[Value, ...]:
+        """The operands that are not weights."""
         return tuple(value for value in self._operands if not value._is_weight)
 
     @property
     def weights(self) -> tuple[Value, ...]:
+        """The operands that are parameters, or views, casts, clones or conversions of them."""
         return tuple(value for value in self._operands if value._is_weight)
 
     @property
     def signature(self) -> str:
+        """The SBPs that were chosen for the operands and the results, as text."""
         if self._operands[0].sbp is None:
             return ""
         sides = (", ".join(map(sbp_text, side)) for side in (self._operands, self.outputs))
@@ -61,7 +64,7 @@ class Op:
 
 
 @public("globaltensor.inspecting.Transfer")
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class Transfer:
     """One change of layout in which ranks send data."""
 

@@ -1,5 +1,6 @@
 """Follows a rank's tensors, to tell what each one is to the program. It keeps none alive."""
 
+import math
 import threading
 from dataclasses import dataclass
 from itertools import count
@@ -65,6 +66,7 @@ class Tracker:
         self.parameters: dict[tuple[int, ...], Parameter] = {}
         self._identities: WeakKeyDictionary[State, Identity] = WeakKeyDictionary()
         self._numbers = count()
+        self._keys_by_number: dict[int, tuple[int, ...]] = {}
         self._thread = threading.current_thread()
         self._backward_pass = -1
 
@@ -86,7 +88,9 @@ class Tracker:
     def identify(self, state: State, cause: Cause, moment: Moment) -> Identity:
         known = self._identities.get(state)
         if known is None and state.spec.is_weight:
-            known = self._add_parameter(state, "", moment.site.module)
+            # A parameter is an alias. A weight that owns its memory is a copy of one.
+            known = self._add_parameter(state, "", moment.site.module) if state.owner else None
+            known = self._identities[state] = known or self._new(WEIGHT)
         elif known is None:
             # In backward, the gradient of a local tensor becomes global again.
             is_gradient = cause == TO_GLOBAL and moment.in_backward and not moment.is_recomputing
@@ -146,12 +150,14 @@ class Tracker:
 
     def _add_parameter(self, state: State, name: str, module: str) -> Identity:
         """A parameter may be met again: tied, under a new layout, or at last with its name."""
-        parameter = self.parameters.setdefault(self._key(state), Parameter(state.spec, "", module))
+        key = self._key(state)
+        parameter = self.parameters.setdefault(key, Parameter(state.spec, "", module))
         parameter.spec = state.spec
         if name and not parameter.name:
             parameter.name, parameter.module = name, module
         known = self._identities.get(state) or self._new(WEIGHT)
         known = self._identities[state] = known._replace(role=WEIGHT, name=parameter.name)
+        self._keys_by_number[known.number] = key
         return known
 
     def _key(self, weight: State) -> tuple[int, ...]:
@@ -159,7 +165,8 @@ class Tracker:
         root, spec = weight.root(), weight.spec
         if (known := self._identities.get(root)) is None:
             known = self._identities[root] = self._new(WEIGHT if root.spec.is_weight else INPUT)
-        return known.number, spec.offset, torch.Size(spec.shape).numel()
+        converted_from = self._keys_by_number.get(known.number)
+        return converted_from or (known.number, spec.offset, math.prod(spec.shape))
 
 
 def _role_of_result(roles: set[str], moment: Moment) -> str:
