@@ -250,6 +250,19 @@ def test_one_seed_gives_the_values_of_one_process(world_size, sbp, ranks):
     assert len(set(flow.simulate(program, world_size))) == world_size  # own streams stay apart
 
 
+@on_ranks(2)
+def test_random_factories_agree_in_global_mode():
+    def make():
+        return [torch.rand(3), torch.randperm(5), torch.normal(0.0, 2.0, (4,))]
+
+    torch.manual_seed(0)
+    expected = make()
+    torch.manual_seed(flow.env.get_rank())
+    with flow.global_mode(flow.placement.all("cpu")):
+        made = make()
+    assert_same([x.to_local() for x in made], expected)
+
+
 def test_ranks_may_share_a_generator_object():
     generator = torch.Generator().manual_seed(3)
     found = flow.simulate(

@@ -24,7 +24,7 @@ from globaltensor._world.interface import Intent
 Options = dict[str, Any]
 # Given the indices of a piece, a meta tensor like the whole and a device, returns the piece.
 PieceMaker = Callable[[Box, torch.Tensor, torch.device], torch.Tensor]
-_RANDOM = (torch.rand, torch.randn, torch.randint, torch.randperm)
+_RANDOM = (torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal)
 
 
 @seen_by_modes

@@ -11,6 +11,7 @@ from globaltensor._naming import public
 from globaltensor._tensor.calls import BACKWARD_FUNCTIONS, trust
 from globaltensor._tensor.creation import made_whole
 from globaltensor._tensor.interception import seen_by_modes
+from globaltensor._tensor.operands import tensors_in
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._torch_private import device_constructors
 from globaltensor._values.layout import Layout, parse_layout, replicated
@@ -47,7 +48,8 @@ class _GlobalFactories(TorchFunctionMode):
         if func in BACKWARD_FUNCTIONS:
             with self:  # checkpointed layers run again in backward
                 return redispatch_function(func, types, args, kwargs)
-        if func not in device_constructors() or kwargs.get("out") is not None:
+        is_normal = func is torch.normal and not tensors_in((*args, *kwargs.values()))
+        if not (func in device_constructors() or is_normal) or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         if args and isinstance(args[0], _KEPT_AS_THEY_ARE.get(func, ())):
             return func(*args, **kwargs)
