@@ -166,6 +166,17 @@ def test_a_shortcut_on_one_rank_matches_the_dispatcher_on_another(function):
     assert_same(function(x, y), function(a, b))
 
 
+@on_ranks(2)
+def test_a_summed_cross_entropy_sends_nothing():
+    scores, target = torch.randn(5, 4, requires_grad=True), torch.arange(5) % 4
+    ours = spread(scores, "S0"), spread(target, "S0")
+    with traffic() as sent:
+        F.cross_entropy(*ours, reduction="sum").backward()
+    F.cross_entropy(scores, target, reduction="sum").backward()
+    assert sent == []
+    assert_same(ours[0].grad, scores.grad)
+
+
 @on_ranks(4)
 def test_each_axis_of_a_grid_gets_its_own_signature():
     a, b = torch.arange(30.0).view(5, 6), torch.arange(18.0).view(6, 3)

@@ -157,6 +157,15 @@ def _nll_loss(op: Operator, x: Any, target: Any, weight: Any, reduction: int, ig
     return total / total_weight, total_weight
 
 
+@_decomposes("nll_loss_backward nll_loss2d_backward")
+def _nll_loss_backward(op: Operator, *args: Any) -> Any:
+    """Only a mean reads the total weight."""
+    *others, total_weight = args
+    if bind(op, args, {})["reduction"] == _MEAN or not _is_partial(total_weight):
+        return NotImplemented
+    return op(*others, torch.ones_like(total_weight))
+
+
 @_decomposes("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
 @_decomposes("binary_cross_entropy binary_cross_entropy_with_logits")
 def _elementwise_loss(op: Operator, *args: Any) -> Any:

@@ -187,7 +187,8 @@ class _Results:
         world, shape = self._first.world, next(self._shapes)
         if is_idle:
             device = piece_device(spec.layout.placement.type, world)
-            piece = torch.zeros(shape, dtype=spec.dtype, device=device)
+            allocate = torch.empty if device.type == "meta" else torch.zeros
+            piece = allocate(shape, dtype=spec.dtype, device=device)
         elif piece is None:
             return None
         elif piece.shape != shape or piece.dtype != spec.dtype:
