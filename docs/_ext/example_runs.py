@@ -28,7 +28,7 @@ from sphinx.util.docutils import SphinxDirective
 from globaltensor._tools.cli import main
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 505, 15, 255
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 455, 15, 255
 _MARKS = [
     ("#2f7fe0", "m-5 0 a5 5 0 1 0 10 0 a5 5 0 1 0 -10 0"),
     ("#dd7411", "m-4.5 -4.5 h9 v9 h-9 z"),
@@ -85,7 +85,7 @@ def _plot(table):
     parts += [_text(x(step), _BOTTOM + 16, step) for step in range(0, int(steps[-1]) + 1, 5)]
 
     points = " ".join(f"{x(step)} {y(loss)}" for step, loss in zip(steps, line, strict=True))
-    key_x, key_y = _RIGHT - 100, _TOP + 18
+    key_x, key_y = _RIGHT + 30, _TOP + 18
     parts.append(_line(f"M{points} M{key_x - 10} {key_y} h20"))
     parts.append(_text(key_x + 18, key_y, line_name, "start"))
     for turn, (name, curve) in enumerate(zip(mark_names, others, strict=True)):
@@ -97,8 +97,8 @@ def _plot(table):
 
     title = escape(f"Loss by step: {', '.join([line_name, *mark_names])}")
     return (
-        f'<svg class="plot" role="img" viewBox="0 0 {_RIGHT + 15} {_BOTTOM + 50}" font-size="13" '
-        f'fill="currentColor" style="width: 100%; max-width: 40em"><title>{title}</title>'
+        f'<svg class="plot" role="img" viewBox="0 0 {_RIGHT + 115} {_BOTTOM + 50}" font-size="13" '
+        f'fill="currentColor" style="width: 100%; max-width: 42em"><title>{title}</title>'
         f"{''.join(parts)}</svg>"
     )
 
