@@ -16,6 +16,7 @@ class RankState(NamedTuple):
     main_module: ModuleType
     default_dtype: torch.dtype
     torch_random: torch.Tensor
+    cuda_random: list[torch.Tensor]
     python_random: tuple[Any, ...]
     numpy_generator: np.random.BitGenerator
     # Swapping the bit generator alone is faster, but drops the spare value of `randn`.
@@ -30,6 +31,7 @@ class RankState(NamedTuple):
             sys.modules["__main__"],
             torch.get_default_dtype(),
             torch.get_rng_state(),
+            torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
             random.getstate(),
             np.random.get_bit_generator(),  # type: ignore[attr-defined]
             dict(np.random.get_state(legacy=False)),
@@ -40,6 +42,7 @@ class RankState(NamedTuple):
         sys.modules["__main__"] = self.main_module
         torch.set_default_dtype(self.default_dtype)
         torch.set_rng_state(self.torch_random)
+        torch.cuda.set_rng_state_all(self.cuda_random)
         random.setstate(self.python_random)
         np.random.set_bit_generator(self.numpy_generator)  # type: ignore[attr-defined]
         np.random.set_state(self.numpy_random)

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -33,7 +33,7 @@ from globaltensor._world.errors import (
 from globaltensor._world.interface import Intent, Note, Receive, Send, World
 from globaltensor._world.output import LabelledStream
 from globaltensor._world.rank_state import RankState
-from globaltensor._world.watchdog import Watchdog, frame_of, interrupt
+from globaltensor._world.watchdog import Watchdog, interrupt, position_of
 
 Result = TypeVar("Result")
 
@@ -73,10 +73,18 @@ def simulate(fn: Callable[[], Result], world_size: int = 2) -> list[Result]:
 class _Meeting:
     """One exchange, from the first member's arrival until the last one has left."""
 
-    arrived: list[int] = field(default_factory=list)
-    posted: dict[int, Any] = field(default_factory=dict)
-    notes: tuple[Any, ...] = ()
+    brought: dict[int, Any] = field(default_factory=dict)
+    result: Any = None
     error: str = ""
+
+
+def _deliver(parcels: list[tuple[Iterable[Send], Iterable[Receive]]]) -> None:
+    """Every member is paused, so data can go straight from its source to its destination."""
+    with torch.inference_mode():  # a buffer may come from a rank that is in that mode
+        sent = {send.key: send.data for sends, _ in parcels for send in sends}
+        for _, receives in parcels:
+            for receive in receives:
+                receive.buffer.copy_(sent[receive.key])
 
 
 class _Rank(World):
@@ -96,18 +104,10 @@ class _Rank(World):
         sends: Iterable[Send],
         receives: Iterable[Receive],
     ) -> None:
-        # The sender may run on, and write to its data, before a receiver's turn comes.
-        snapshots = {send.key: send.data.clone() for send in sends}
-        posted: dict[int, torch.Tensor]
-        posted = self.simulation.meet(self, intent, members, snapshots).posted
-        for receive in receives:
-            receive.buffer.copy_(posted[receive.key])
+        self.simulation.meet(self, intent, members, (sends, receives), _deliver)
 
     def share(self, intent: Intent, note: Note) -> tuple[Note, ...]:
-        everyone = self.simulation.everyone
-        meeting = self.simulation.meet(self, intent, everyone, {self.rank: note})
-        meeting.notes = meeting.notes or tuple(meeting.posted[rank] for rank in everyone)
-        return meeting.notes
+        return self.simulation.meet(self, intent, self.simulation.everyone, note, tuple)
 
     def doing(self) -> Waiting | str:
         if self.waiting:
@@ -160,14 +160,20 @@ class _Simulation:
         return [results[rank] for rank in self.everyone]
 
     def meet(
-        self, rank: _Rank, intent: Intent, members: tuple[int, ...], posted: dict[int, Any]
-    ) -> _Meeting:
-        """Pause ``rank`` until every member has come with the same intent."""
+        self,
+        rank: _Rank,
+        intent: Intent,
+        members: tuple[int, ...],
+        brought: Any,
+        combine: Callable[[list[Any]], Result],
+    ) -> Result:
+        """Pause ``rank`` until every member has come with the same intent. The last combines."""
         self._stop_if_over()
         meeting = self._meetings.setdefault((intent, members), _Meeting())
-        meeting.posted.update(posted)
-        meeting.arrived.append(rank.rank)
-        if len(meeting.arrived) == len(members):
+        if len(meeting.brought) + 1 == len(members):
+            meeting.result = combine([meeting.brought.get(member, brought) for member in members])
+        meeting.brought[rank.rank] = brought
+        if len(meeting.brought) == len(members):
             self._resume(self._meetings.pop((intent, members)))
         rank.waiting = intent, sys._getframe(1)
         rank.state = RankState.capture()
@@ -179,7 +185,7 @@ class _Simulation:
         self._stop_if_over()
         if meeting.error:
             raise OutOfStepError(meeting.error)
-        return meeting
+        return cast(Result, meeting.result)
 
     def _running_rank(self) -> int | None:
         return self._holder.rank if self._holder else None
@@ -189,8 +195,8 @@ class _Simulation:
             raise Stopped
 
     def _resume(self, meeting: _Meeting) -> None:
-        for rank in meeting.arrived:
-            heapq.heappush(self._runnable, rank)
+        while meeting.brought:
+            heapq.heappush(self._runnable, meeting.brought.popitem()[0])
 
     def _pass_baton(self) -> None:
         if self._aborted:
@@ -221,6 +227,8 @@ class _Simulation:
 
     def _main(self, rank: _Rank) -> None:
         current.this_thread.world = rank
+        # Backward for a GPU would run on one thread for all ranks, which the first to wait blocks.
+        torch.autograd.set_multithreading_enabled(False)
         with contextlib.suppress(Stopped):  # an abort may strike anywhere
             try:
                 self._await_baton(rank)
@@ -250,15 +258,15 @@ class _Simulation:
 
     def _check_progress(self, watchdog: Watchdog) -> None:
         holder = self._holder
-        if holder is None or holder.waiting or (frame := frame_of(holder.thread)) is None:
+        if holder is None or holder.waiting or (position := position_of(holder.thread)) is None:
             return
         if all(rank.finished for rank in self._ranks if rank is not holder):
             return
         threads = [threading.current_thread(), *(rank.thread for rank in self._ranks)]
-        if verdict := watchdog.verdict(self._turn, frame, threads):
+        if verdict := watchdog.verdict(self._turn, position, threads):
             problem, way_out = verdict
             doing = describe({rank.rank: rank.doing() for rank in self._ranks})
-            doing[holder.rank] = f"stuck at {user_line(frame)}"
+            doing[holder.rank] = f"stuck at {position.line}"
             stuck = OutOfStepError(per_rank(f"Rank {holder.rank} {problem}.", doing, way_out))
             raise stuck from self._failure
 

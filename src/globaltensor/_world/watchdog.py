@@ -2,19 +2,29 @@
 
 import ctypes
 import dis
+import gc
 import sys
 import threading
 import time
 from collections.abc import Collection
-from types import FrameType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
-from globaltensor._world.errors import IF_ONLY_SLOW
+from globaltensor._world.errors import IF_ONLY_SLOW, user_line
 from globaltensor._world.interface import timeout_seconds
 
 _LOCK_PATIENCE_S = 3.0
 # A thread that waits for a lock uses no processor time, however often it is seen on one line.
 _IDLE_PROCESSOR_SHARE = 0.25
 _CALL_PREPARATION = {"PRECALL", "PUSH_NULL", "CACHE"}
+
+
+class Position(NamedTuple):
+    """Where a thread is. A frame would keep its tensors alive, and autograd counts references."""
+
+    code: CodeType
+    offset: int
+    line: str
 
 
 class Watchdog:
@@ -24,23 +34,23 @@ class Watchdog:
         self._timeout = timeout_seconds()
         self._background = {thread for thread in threading.enumerate() if thread.daemon}
         self._turn, self._turn_began = -1, 0.0
-        self._position: tuple[FrameType, int] | None = None
+        self._position: Position | None = None
         self._still_since, self._processor_time = 0.0, 0.0
 
     def verdict(
-        self, turn: int, frame: FrameType, ours: Collection[threading.Thread | None]
+        self, turn: int, position: Position, ours: Collection[threading.Thread | None]
     ) -> tuple[str, str] | None:
         """Return what is wrong and a way out, or None while waiting longer could help."""
         now = time.monotonic()
         if turn != self._turn:
             self._turn, self._turn_began, self._position = turn, now, None
-        if (frame, frame.f_lasti) != self._position:
-            self._position = frame, frame.f_lasti
+        if position != self._position:
+            self._position = position
             self._still_since, self._processor_time = now, time.process_time()
         still = now - self._still_since
         idle = time.process_time() - self._processor_time < _IDLE_PROCESSOR_SHARE * still
         helpers = set(threading.enumerate()) - self._background - set(ours)
-        if still > _LOCK_PATIENCE_S and idle and not helpers and _acquires_lock(frame):
+        if still > _LOCK_PATIENCE_S and idle and not helpers and _acquires_lock(position):
             return (
                 "is blocked on a Python lock that only a paused rank could release",
                 "Simulated ranks take turns, so they cannot wait for each other on a lock. "
@@ -52,12 +62,12 @@ class Watchdog:
         return None
 
 
-def _acquires_lock(frame: FrameType) -> bool:
-    """Return whether the frame is in ``with lock:`` or in ``lock.acquire()`` without a timeout."""
+def _acquires_lock(position: Position) -> bool:
+    """Return whether this is in ``with lock:`` or in ``lock.acquire()`` without a timeout."""
     *earlier, current = (
         instruction
-        for instruction in dis.get_instructions(frame.f_code)
-        if instruction.offset <= frame.f_lasti and instruction.opname not in _CALL_PREPARATION
+        for instruction in dis.get_instructions(position.code)
+        if instruction.offset <= position.offset and instruction.opname not in _CALL_PREPARATION
     )
     # Python 3.11 may already run the callee while it prepares the call.
     callee = earlier[-1] if current.opname == "CALL" else current
@@ -66,7 +76,19 @@ def _acquires_lock(frame: FrameType) -> bool:
 
 def frame_of(thread: threading.Thread | None) -> FrameType | None:
     """Return the innermost frame of a thread, if it is running."""
-    return sys._current_frames().get(thread.ident) if thread and thread.ident else None
+    # On Python 3.11, a garbage collection inside this call can deadlock the interpreter.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread.ident) if thread and thread.ident else None
+    finally:
+        if collects:
+            gc.enable()
+
+
+def position_of(thread: threading.Thread | None) -> Position | None:
+    frame = frame_of(thread)
+    return Position(frame.f_code, frame.f_lasti, user_line(frame)) if frame else None
 
 
 def interrupt(thread: threading.Thread, error: type[BaseException]) -> None:
