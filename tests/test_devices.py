@@ -72,6 +72,8 @@ def test_copy_refuses_what_has_no_local_data():
         lambda gpus: flow.tensor([1.0], placement=gpus, sbp=B),
         lambda gpus: flow.ones(2).to_global(gpus, S(0)),
         lambda gpus: flow.ones(2, placement=flow.placement.all("cpu"), sbp=B).to_global(gpus),
+        lambda gpus: flow.ones(2, placement=flow.placement.all("cpu"), sbp=B).to("cuda"),
+        lambda gpus: flow.ones(2, placement=flow.placement.all("cpu"), sbp=B).cuda(),
         lambda gpus: flow.nn.Linear(2, 2).to_global(gpus, B),
         lambda gpus: flow.copy(flow.ones(2), "cuda"),
     ],

@@ -13,11 +13,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from globaltensor._world.rendezvous import Group, Work
+from globaltensor._world.rendezvous import Group
 
 # gloo aborts on a message that is longer than its buffer, but accepts a shorter one.
 FRAME_BYTES = 1 << 17
@@ -49,11 +49,10 @@ class Link:
 
     def __init__(self, group: Group, peer: int, inbox: Inbox) -> None:
         self._group, self._peer, self._inbox = group, peer, inbox
-        self._unconfirmed: deque[Work] = deque()
+        self._unconfirmed: deque[Any] = deque()
         self._sending = threading.RLock()
         self._hung_up = False
-        self._mover: threading.Thread | None = None
-        self._listener = self._in_background(self._listen)
+        self.listener = self.mover = self._in_background(self._listen)
 
     def send(self, message: object) -> None:
         """Start sending an object of any size. A peer that is gone does not get it."""
@@ -84,14 +83,7 @@ class Link:
                     pending.pop().wait()
                 self._inbox.put((self._peer, Moved(epoch)))
 
-        self._mover = self._in_background(carry)
-
-    def join(self, deadline: float) -> bool:
-        """Wait for the link's threads to end, and return whether they have."""
-        threads = [self._listener, self._mover or self._listener]
-        for thread in threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
-        return not any(thread.is_alive() for thread in threads)
+        self.mover = self._in_background(carry)
 
     def cut(self) -> None:
         """Wake the threads that wait on this group: gloo disconnects when a wait expires."""
@@ -115,7 +107,7 @@ class Link:
 
     def _frames(self) -> Iterator[memoryview]:
         """Yield frames until the connection is lost. Each is valid until the next is asked for."""
-        posted: deque[tuple[bytearray, Work]] = deque()
+        posted: deque[tuple[bytearray, Any]] = deque()
 
         def post(buffer: bytearray) -> None:
             with contextlib.suppress(RuntimeError):  # earlier frames may still have arrived
@@ -134,13 +126,19 @@ class Link:
 
 def close(links: Collection[Link], patience: float) -> None:
     """End the threads of links on which :class:`Gone` was sent, by force if no answer comes."""
+    _join([link.listener for link in links], patience)
+    # A mover that is still waiting belongs to an abandoned exchange, and would wait for ever.
+    _join([link.mover for link in links], _WAKE_WITHIN_S)
+    for link in links:
+        if link.listener.is_alive() or link.mover.is_alive():
+            link.cut()
+            _join([link.listener, link.mover], _WAKE_WITHIN_S)
+
+
+def _join(threads: Sequence[threading.Thread], patience: float) -> None:
     deadline = time.monotonic() + patience
-    unanswered = [link for link in links if not link.join(deadline)]
-    for link in unanswered:
-        link.cut()
-    deadline = time.monotonic() + _WAKE_WITHIN_S
-    for link in unanswered:
-        link.join(deadline)
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
 
 
 def _assemble(frames: Iterator[memoryview]) -> object:

@@ -38,7 +38,7 @@ from globaltensor._world.rendezvous import Seat, Store, connect
 Parcels = Mapping[int, Sequence[torch.Tensor]]
 
 _LOOK_UP_EVERY_S = 0.05
-_REPORT_AFTER_S = 0.5
+_REPORT_AFTER_S = 0.2
 # How long a verdict waits for the reports of other ranks, to say what they were doing.
 _HEAR_OTHERS_S = 2.0
 _LEAVE_WITHIN_S = 5.0

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple, NewType, Protocol, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -14,25 +14,12 @@ from globaltensor._world.interface import timeout_seconds
 
 # torch does not export the types of its stores and backends.
 dist: Any = torch.distributed
-Store = NewType("Store", object)
+Store: TypeAlias = Any
+Group: TypeAlias = Any
 
 # gloo closes a connection for good when a wait expires, so the process world keeps time itself.
 _FOREVER = timedelta(days=3650)
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-
-
-class Work(Protocol):
-    def wait(self, timeout: timedelta = ..., /) -> bool: ...
-
-
-class Group(Protocol):
-    """What we use of a gloo or NCCL process group."""
-
-    def send(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> Work: ...
-
-    def recv(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> Work: ...
-
-    def shutdown(self) -> None: ...
 
 
 class Seat(NamedTuple):
@@ -71,7 +58,7 @@ def connect(seat: Seat) -> tuple[Store, Group]:
 def connect_gpus(store: Store, rank: int, size: int) -> Group:
     """Return an NCCL group, in which each pair of ranks connects when it first sends."""
     options = dist.ProcessGroupNCCL.Options()
-    return cast(Group, dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options))
+    return dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
 
 
 def _read_variables() -> tuple[int, int, str, int]:
@@ -88,7 +75,7 @@ def _read_variables() -> tuple[int, int, str, int]:
 
 def _open_tcp_store(host: str, port: int, rank: int) -> Store:
     launcher_hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    store: Store = dist.TCPStore(
+    return dist.TCPStore(
         host,
         port,
         is_master=rank == 0 and not launcher_hosts,
@@ -96,4 +83,3 @@ def _open_tcp_store(host: str, port: int, rank: int) -> Store:
         wait_for_workers=False,
         multi_tenant=True,  # a later init_process_group shares the port
     )
-    return store
