@@ -251,3 +251,9 @@ def test_bad_options_are_usage_errors(pytester, arguments, message):
     result = pytester.runpytest(*arguments.split())
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines([message])
+
+
+def test_example_indented_with_no_break_spaces_is_run(pytester):
+    pytester.makefile(".md", page="Text\n\n\xa0\xa0>>> 1\n\xa0\xa02")
+    result = pytester.runpytest("--doctest-ranks=2")
+    result.stdout.fnmatch_lines(["page.md:3: failed on ranks 0, 1 of 2", "*- 2", "*+ 1"])

@@ -14,7 +14,8 @@ from globaltensor._world.simulated import MOST_RANKS
 
 BACKENDS = ("simulated", "processes")
 
-PROMPT = re.compile(r"^[ \t]*>>>", re.MULTILINE)
+# Text from a web page may be indented with no-break spaces. Its examples must not go unseen.
+PROMPT = re.compile(r"^[ \t\xa0]*>>>", re.MULTILINE)
 _FENCE = re.compile(r"\s*(```+|~~~+)[^`]*$")
 _MARKER = re.compile(r"#\s*(ranks|backend)\s*:(.*)\s*")
 _DIRECTIVES = re.compile(r"""#\s*doctest:([^\n'"]*)$""", re.MULTILINE)

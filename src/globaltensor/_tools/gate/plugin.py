@@ -129,7 +129,7 @@ class ExampleFile(pytest.Module):
 
     def _import(self) -> ModuleType:
         try:
-            module: ModuleType = super()._getobj()  # type: ignore[no-untyped-call]
+            module: ModuleType = super()._getobj()
         except self.CollectError:
             if self.config.getoption("doctest_ignore_import_errors"):
                 pytest.skip(f"unable to import {self.path}")
