@@ -21,6 +21,8 @@ extensions = [
     "globaltensor._tools.pictures.sphinx",
     "globaltensor._tools.signatures",
     "entries",
+    "example_runs",
+    "folded_answers",
     "rank_output",
     "source_links",
 ]
@@ -31,7 +33,7 @@ nitpick_ignore_regex = [
     ("py:.*", r"(collections|contextlib|numpy|os|pathlib|torch|types|typing)\..*"),
     ("py:.*", r"bool|bytes|complex|dict|float|int|list|object|range|set|str|tuple|type"),
     ("py:.*", r"None|Ellipsis|(Attribute|FileNotFound|Index|Key|OS|Runtime|Type|Value)Error"),
-    ("py:class", r"globaltensor\..*\.Result"),  # a type variable
+    ("py:class", r"globaltensor\..*\.(Result|_Tensor)"),  # type variables
 ]
 
 napoleon_numpy_docstring = False

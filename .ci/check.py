@@ -4,12 +4,14 @@ import argparse
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 ROOT = Path(__file__).parents[1]
 GATE = "pytest -q --doctest-ranks=2 src docs README.md"
 PARTS = {
-    "lint": ["ruff check .", "ruff format --check .", "lint-imports"],
+    "lint": ["ruff check .", "ruff format --check .", "lint-imports --no-logo"],
     "types": ["mypy"],
     "gate": [GATE],
     "gate-processes": [f"{GATE} --doctest-backend=processes"],
@@ -19,11 +21,18 @@ PARTS = {
 }
 
 
-def passes(command: str) -> bool:
-    print(f"$ {command}", flush=True)
-    program, *arguments = command.split()
-    installed = Path(sys.executable).with_name(program)
-    return subprocess.run([installed, *arguments], cwd=ROOT).returncode == 0
+def run(name: str) -> tuple[bool, float]:
+    """Run a part, and print its output in one piece. Return whether it passed, and its seconds."""
+    began, passed = time.monotonic(), True
+    for command in PARTS[name]:
+        program, *arguments = command.split()
+        installed = Path(sys.executable).with_name(program)
+        done = subprocess.run(
+            [installed, *arguments], cwd=ROOT, stdout=PIPE, stderr=STDOUT, errors="replace"
+        )
+        print(f"$ {command}\n{done.stdout}", end="", flush=True)
+        passed &= done.returncode == 0
+    return passed, time.monotonic() - began
 
 
 def main() -> int:
@@ -33,14 +42,15 @@ def main() -> int:
     if unknown := [name for name in names if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
 
-    verdicts = []
-    for name in names:
-        began = time.monotonic()
-        results = [passes(command) for command in PARTS[name]]
-        verdicts.append((name, all(results), time.monotonic() - began))
-    for name, passed, seconds in verdicts:
+    # The tests keep two cores busy by themselves. The other parts run two at a time.
+    light = [name for name in names if name != "tests"]
+    with ThreadPoolExecutor(2) as pool:
+        verdicts = dict(zip(light, pool.map(run, light), strict=True))
+    if "tests" in names:
+        verdicts["tests"] = run("tests")
+    for name, (passed, seconds) in verdicts.items():
         print(f"{name}: {'ok' if passed else 'FAILED'} ({seconds:.0f} s)")
-    return 0 if all(passed for _, passed, _ in verdicts) else 1
+    return 0 if all(passed for passed, _ in verdicts.values()) else 1
 
 
 if __name__ == "__main__":

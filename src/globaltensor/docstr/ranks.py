@@ -7,8 +7,7 @@ add_docstr(
     """The calling rank's place in the world.
 
     The *world* is all the ranks that run the program. A program that nothing launched has one
-    rank. These functions send no data, but in a job of several processes the first call that needs
-    the world waits until all of them have joined.
+    rank. These functions do not communicate, and wait for no other rank.
 
     Example:
         >>> from globaltensor import env
