@@ -11,8 +11,8 @@ from globaltensor._values.box import Box, Shape, cut, within
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout
 from globaltensor._values.sbp import partial_sum
+from globaltensor._world.buffers import allocate
 from globaltensor._world.interface import Intent, Receive, Send, World
-from globaltensor._world.scratch import scratch
 
 # A round that sends more than this per rank goes in slices, which bounds its temporary buffers.
 _SLICE_BYTES = 16 << 20
@@ -32,12 +32,10 @@ def convert(
     """Return this rank's piece under ``target``, in new contiguous memory."""
     if source.placement.type == "meta" != target.placement.type:
         raise RuntimeError(f'{action} needs data, but a tensor on a "meta" placement has none.')
-    allocate = torch.zeros if partial_sum in target.sbp else torch.empty
-    result = allocate(
-        target.piece_shape(shape, world.rank),
-        dtype=piece.dtype,
-        device=piece_device(target.placement.type, world),
-    )
+    device = piece_device(target.placement.type, world)
+    result = allocate(target.piece_shape(shape, world.rank), piece.dtype, device)
+    if partial_sum in target.sbp:
+        result.zero_()
     held, wanted = source.box(shape, world.rank), target.box(shape, world.rank)
     if (held is None and wanted is None) or result.is_meta:
         return result
@@ -119,7 +117,7 @@ def _receives(
         if move.sender != rank:
             buffer = target[move.box]
             if move.adds:
-                buffer = later_terms[move.key] = scratch(buffer, buffer.device)
+                buffer = later_terms[move.key] = allocate(buffer.shape, buffer.dtype, buffer.device)
             yield Receive(move.key, move.sender, buffer)
 
 

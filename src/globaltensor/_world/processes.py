@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from globaltensor._world.buffers import allocate
 from globaltensor._world.errors import FINISHED
 from globaltensor._world.interface import Intent, Note, Receive, Send, World, timeout_seconds
 from globaltensor._world.link import FRAME_BYTES
 from globaltensor._world.lockstep import Lockstep, Parcels
 from globaltensor._world.rendezvous import Group, Seat, connect_gpus
-from globaltensor._world.scratch import scratch
 
 # Up to this size, data rides in the exchange's header and so costs no second round trip.
 _MOST_INLINE_BYTES = FRAME_BYTES * 3 // 4
@@ -83,7 +83,7 @@ class ProcessWorld(World):
             if tensor.device == device and _is_plain(tensor):
                 return tensor
             if (key := (id(tensor), rank in by_nccl)) not in stand_ins:
-                stand_in = stand_ins[key] = scratch(tensor, device)
+                stand_in = stand_ins[key] = allocate(tensor.shape, tensor.dtype, device)
                 if is_sent:
                     stand_in.copy_(tensor)
             return stand_ins[key]
