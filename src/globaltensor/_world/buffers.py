@@ -20,4 +20,5 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     storage = torch.from_numpy(memory[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+    # Unlike a view, this has no base. Empty strides stand for contiguous ones.
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, ())
