@@ -3,7 +3,7 @@
 import re
 
 from pygments.lexer import Lexer
-from pygments.lexers import PythonLexer
+from pygments.lexers import BashSessionLexer, PythonLexer
 from pygments.token import Generic
 
 _EXAMPLE = re.compile(r"(?P<code>^>>>.*\n(?:\.\.\.(?: .*)?\n)*)|.*\n", re.MULTILINE)
@@ -20,6 +20,13 @@ class TranscriptLexer(Lexer):
         for match in _EXAMPLE.finditer(text):
             for token, value in (_code if match["code"] else _output)(match[0]):
                 yield match.start(), token, value
+
+
+class ShellLexer(BashSessionLexer):
+    def get_tokens_unprocessed(self, text):
+        for at, kind, written in super().get_tokens_unprocessed(text):
+            for token, value in _output(written) if kind is Generic.Output else [(kind, written)]:
+                yield at, token, value
 
 
 def _code(text):
@@ -44,5 +51,6 @@ def _output(line):
 
 
 def setup(app):
+    app.add_lexer("console", ShellLexer)
     app.add_lexer("pycon", TranscriptLexer)
     return {"parallel_read_safe": True}
