@@ -86,6 +86,12 @@ MISTAKES = {
     ),
     "pickling": (lambda: pickle.dumps(flow.ones(2, **on("B"))), "save.*to_local"),
     "storage": (lambda: flow.ones(2, **on("B")).untyped_storage(), "to_local"),
+    "a packed sequence": (
+        lambda: torch.nn.utils.rnn.pack_padded_sequence(
+            flow.ones(2, 1, 3, **on("B")), flow.tensor([2], **on("B"))
+        ),
+        "padded tensor",
+    ),
     "sparse": (lambda: flow.ones(2, **on("B")).to_sparse(), "dense"),
     "values of a meta tensor": (
         lambda: flow.ones(2, placement=flow.placement("meta", [0]), sbp=B).tolist(),

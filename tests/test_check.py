@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import UserDict
 
 import pytest
 import torch
@@ -339,3 +340,22 @@ def test_every_rank_gets_the_error(call, error, text):
         return flow.ones(2, placement=PAIR, sbp=S0).tolist()
 
     assert flow.simulate(program) == [[1, 1]] * 2
+
+
+def test_what_cannot_be_judged_is_named():
+    def program(x, w, u):
+        return x * w * 1e6, x * u * 1e-3 * (1 + flow.env.get_world_size()), object()
+
+    def run():
+        return flow.check(program, randn(4, grad=False), randn(4), randn(4))
+
+    lines = {line.split()[0]: line for line in str(verdict(run)).splitlines()}
+    assert "not compared" in lines["output[2]"]
+    assert "too small to judge" in lines["inputs[2].grad"]
+
+
+def test_a_mistake_inside_a_user_dict_is_found():
+    def program(x):
+        return UserDict(total=x.to_local().sum().to_global(PAIR, B))
+
+    assert "output['total']" in verdict(lambda: flow.check(program, randn(4, sbp=S0))).failures

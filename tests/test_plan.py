@@ -343,3 +343,19 @@ def test_a_mark_outside_a_plan():
     assert on_placement(local, P1) is local
     moved = on_placement(flow.to_global(local, P0, B), P1)
     assert (moved.placement, moved.tolist()) == (P1, [1, 1])
+
+
+@on_three_ranks
+def test_a_plan_has_the_attributes_of_its_module():
+    module, x = Net(lambda net, x: net.a(x) * net.scale), torch.ones(2, 4)
+    module.scale = 1.0
+    plan = flow.plan(module, x, default=P0)
+    plan.scale += 2
+    assert_same(plan(x), module(x) * 3)
+
+
+@on_three_ranks
+def test_forward_may_differentiate_its_input():
+    module = Net(lambda net, x: torch.autograd.grad(net.a(x).sum(), x)[0])
+    x = torch.ones(2, 4, requires_grad=True)
+    assert_same(flow.plan(module, x, default=P0)(x), module(x))

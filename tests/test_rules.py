@@ -108,6 +108,18 @@ COMMON_WORK = {
         lambda *x: attention(*x, enable_gqa=True),
         [HEADS, "S1", *[(3, 2, 5, 6), "S1"] * 2],
     ),
+    "attention with a learned bias": (
+        lambda q, k, v, bias: attention(q, k, v, attn_mask=bias),
+        [*[HEADS, "S1"] * 2, (3, 4, 5, 2), "S1", (1, 4, 5, 5), "S1"],
+    ),
+    "more activations": (
+        lambda x, slope: F.glu(F.prelu(F.logsigmoid(x), slope)),
+        [(5, 4), "S0", (4,), "B"],
+    ),
+    "image layers": (
+        lambda x, w: F.interpolate(F.pad(F.group_norm(x, 2, w, w), [1] * 4, "reflect"), [9, 9]),
+        [IMAGE, "S0", (4,), "B"],
+    ),
     "dropout": (F.dropout, [(5, 4), "S0"]),
     "embedding by batch": (lambda x, w: F.embedding(classes(x, 7), w), [(5,), "S0", (7, 4), "B"]),
     "embedding by rows": (lambda x, w: F.embedding(classes(x, 7), w), [(5,), "B", (7, 4), "S0"]),
@@ -166,6 +178,24 @@ def test_a_shortcut_on_one_rank_matches_the_dispatcher_on_another(function):
     assert_same(function(x, y), function(a, b))
 
 
+@on_ranks(3)
+def test_an_idle_rank_matches_those_that_could_take_the_shortcut():
+    whole = torch.tensor([1j, 2j])
+    z = spread(whole, "S0")
+    assert_same([z.conj() * z, z.conj().imag + z.real], [whole.conj() * whole, -whole.imag])
+    z + z
+    torch.set_default_dtype(torch.float64)
+    assert_same(z + z, whole + whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@on_ranks(2)
+def test_attention_keeps_its_precision(dtype):
+    torch.manual_seed(0)
+    whole = (torch.randn(3, 4, 64) + 40).to(dtype)
+    assert_same(attention(*[spread(whole, "S0")] * 3), attention(whole, whole, whole))
+
+
 @on_ranks(2)
 def test_a_summed_cross_entropy_sends_nothing():
     scores, target = torch.randn(5, 4, requires_grad=True), torch.arange(5) % 4
@@ -219,6 +249,13 @@ def test_a_partial_sum_is_added_up_before_a_division_that_is_not_linear(divisor)
         (flow.matmul, "matmul(a="),
         (F.conv2d, "convolution(input="),
         (torch.Tensor.add_, "add(self="),
+        (torch.Tensor.__add__, "add(self="),
+        (
+            F.linear,
+            "linear(input=<3x4x6>, weight=<5x6>)\n  S0, B -> S0\n  S1, B -> S1\n  S2, S1 -> P",
+        ),
+        (torch.index_put, "index_put has no rule"),
+        (F.interpolate, "interpolate is made of other operators"),
         (torch.tanh, "tanh(self="),
         ("native_batch_norm", "native_batch_norm is made of other operators"),
     ],

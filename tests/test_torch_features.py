@@ -1,7 +1,9 @@
 """Torch's training machinery gives on global tensors what it gives on plain ones."""
 
 import copy
+import dataclasses
 import pickle
+from collections import UserDict
 from contextlib import nullcontext
 
 import pytest
@@ -209,6 +211,52 @@ def test_deepcopy_is_independent(parallelism):
         return [*model.parameters(), *twin.parameters(), *grads(twin)]
 
     compare(program, parallelism)
+
+
+@pytest.mark.parametrize("sbp", ["S0", "P", None])
+@on_ranks(2)
+def test_copies_share_memory_as_in_torch(sbp):
+    def program(x):
+        (twin, row), alias = copy.deepcopy([x, x[1]]), copy.copy(x)
+        twin.add_(1)
+        alias.mul_(2)
+        return [x, twin, row, x.is_set_to(alias), x.is_set_to(twin)]
+
+    whole = torch.arange(6.0).view(3, 2)
+    ours = spread(whole, sbp) if sbp else flow.tensor(whole)
+    assert_same(program(ours), program(whole.clone()))
+
+
+@on_ranks(2)
+def test_a_list_of_global_numbers_makes_a_tensor():
+    x = spread(torch.arange(4), "S0")
+    assert torch.tensor([x.sum(), x.max()]).tolist() == [6, 3]
+    with flow.global_mode(x.placement):
+        assert torch.tensor([x.sum() / 4, x[1]]).tolist() == [1.5, 1]
+
+
+@on_ranks(2)
+def test_module_conversion_keeps_hooks():
+    model, seen = nn.Linear(2, 1), []
+    doubling = model.weight.register_hook(lambda grad: grad * 2)
+    model.weight.register_post_accumulate_grad_hook(
+        lambda p: seen.append((sbp_of(p.grad), p.grad.tolist()))
+    )
+    flow.to_global(model, **on("B"))
+    model(flow.ones(3, 2, **on("S0"))).sum().backward()
+    doubling.remove()
+    model(flow.ones(3, 2, **on("S0"))).sum().backward()
+    assert seen == [("B", [[6, 6]]), ("B", [[9, 9]])]
+
+
+@on_ranks(2)
+def test_to_global_reaches_into_user_dicts_and_dataclasses():
+    pair = dataclasses.make_dataclass("Pair", ["x", "name"], frozen=True)
+    given = UserDict(pair=pair(torch.ones(1), "one"))
+    assert flow.to_global(given, **on("S0"))["pair"].x.shape == (2,)
+    assert given["pair"].x.shape == (1,)
+    with pytest.raises(TypeError, match="not ndarray"):
+        flow.to_global(torch.ones(1).numpy(), **on("S0"))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from globaltensor._tensor.calls import adopt
-from globaltensor._tensor.operands import tensors_in
+from globaltensor._tensor.operands import operands
 from globaltensor._tensor.tensor import Tensor
 
 
@@ -29,7 +29,7 @@ def forwarded(name: str) -> Any:
 def _returning_ours(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = adopt(function(*args, **kwargs), tensors_in((*args, *kwargs.values())))
+        result = adopt(function(*args, **kwargs), operands(args, kwargs))
         return result.as_subclass(Tensor) if type(result) is torch.Tensor else result
 
     call.__module__, call.__qualname__ = "globaltensor", name

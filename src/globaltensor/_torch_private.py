@@ -17,6 +17,7 @@ without_torch_function = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 make_wrapper = torch.Tensor._make_wrapper_subclass
 device_constructors = torch.utils._device._device_constructors
+pack_padded_sequence = torch._pack_padded_sequence
 # Reading it must not turn the user's own tensor into one of ours.
 base_getter = torch.Tensor._base.__get__  # type: ignore[union-attr]
 
@@ -64,6 +65,11 @@ def schema(op: Operator) -> Schema:
         tuple(written.get(frozenset(alias.before_set)) if alias else None for alias in aliases),
         any(alias and not alias.is_write for alias in aliases),
     )
+
+
+def is_dispatched(op: Operator) -> bool:
+    """Some overloads exist only in TorchScript."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))
 
 
 def is_composite(op: Operator) -> bool:
@@ -172,3 +178,8 @@ def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:
     """Give ``module`` the very children, parameters and buffers of ``source``, now and later."""
     for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(module)[name] = vars(source)[name]
+
+
+def gradient_hooks(leaf: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Return the hooks that run before a leaf's gradient is accumulated, and those after."""
+    return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}

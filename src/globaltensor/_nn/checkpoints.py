@@ -10,7 +10,7 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._nn import checkpoint_file
-from globaltensor._nn.containers import map_leaves
+from globaltensor._nn.trees import keeping_ties, map_tensors
 from globaltensor._tensor.conversions import converted, to_global
 from globaltensor._tensor.events import Cause
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of
@@ -39,7 +39,7 @@ def save(obj: Any, path: str | os.PathLike[str], global_dst_rank: int | None = N
         return converted(state_of(leaf), layout, Cause("save")).piece
 
     with without_torch_function():
-        whole = map_leaves(gather, obj)
+        whole = _map_tensors(gather, obj)
     _on_one_rank("save", layout.ranks[0], lambda: checkpoint_file.write(whole, path))
     return None
 
@@ -119,7 +119,7 @@ def _as_local(tensor: torch.Tensor, where: str) -> torch.Tensor:
 
 
 def _map_tensors(change: Callable[[torch.Tensor, str], Any], tree: Any) -> Any:
-    return map_leaves(lambda x, where: change(x, where) if torch.is_tensor(x) else x, tree)
+    return map_tensors(keeping_ties(change), tree)
 
 
 def _layout_on_named_rank(action: str, argument: str, rank: Any) -> Layout:

@@ -1,13 +1,14 @@
 """``to_global`` and ``to_local`` for tensors, modules, and containers of them."""
 
-import copy as copying
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from copy import deepcopy
+from typing import Any
 
 import torch
 
 from globaltensor._naming import public
 from globaltensor._nn.modules import ModuleSbp, module_to_global, module_to_local
+from globaltensor._nn.trees import children, keeping_ties, leaves, map_leaves, map_tensors
 from globaltensor._tensor import conversions
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._values.layout import SbpArgument
@@ -17,13 +18,6 @@ from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
 
 SbpChooser = Callable[[Any, torch.Tensor], SbpArgument]
-
-
-class _Hole(NamedTuple):
-    """Stands for a tensor in what is sent to ranks that passed None."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 @public("globaltensor.to_global")
@@ -38,6 +32,11 @@ def to_global(
 ) -> Any:
     """Make a tensor, a module, or every tensor in a nested container global."""
     options: dict[str, Any] = {"grad_sbp": grad_sbp, "check_meta": check_meta, "copy": copy}
+    if not isinstance(input, torch.Tensor | torch.nn.Module | None) and children(input) is None:
+        raise TypeError(
+            "to_global needs a tensor, a module, or a dict, list, tuple or dataclass of them, "
+            f"not {type(input).__name__}."
+        )
     input = _given_to_outsiders(input, placement)
 
     def convert(leaf: Any, path: str) -> Any:
@@ -48,7 +47,7 @@ def to_global(
             return conversions.to_global(leaf, placement, own, label=path, **options)
         return leaf
 
-    return map_leaves(convert, input)
+    return map_leaves(keeping_ties(convert), input)
 
 
 @public("globaltensor.to_local")
@@ -60,52 +59,22 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
             module_to_local(leaf, copy)
         return leaf.to_local(copy=copy) if isinstance(leaf, GlobalTensor) else leaf
 
-    return map_leaves(convert, input)
-
-
-def map_leaves(change: Callable[[Any, str], Any], tree: Any) -> Any:
-    """Rebuild dicts, lists and tuples with ``change(leaf, path)``, called once per tensor."""
-    changed: dict[int, Any] = {}
-
-    def visit(node: Any, path: str) -> Any:
-        if isinstance(node, dict):
-            rebuilt = copying.copy(node)
-            for key, item in node.items():
-                name = repr(key) if isinstance(key, str | int) else "..."
-                rebuilt[key] = visit(item, f"{path}[{name}]")
-            return rebuilt
-        if isinstance(node, list | tuple) and not isinstance(node, _Hole):
-            items = [visit(item, f"{path}[{index}]") for index, item in enumerate(node)]
-            return getattr(node, "_make", type(node))(items)
-        if not isinstance(node, torch.Tensor | torch.nn.Module | _Hole):
-            return change(node, path)
-        if id(node) not in changed:
-            changed[id(node)] = change(node, path)
-        return changed[id(node)]
-
-    return visit(tree, "")
+    return map_leaves(keeping_ties(convert), input)
 
 
 def _given_to_outsiders(tree: Any, placement: Any) -> Any:
     """A rank outside the placement that passed None gets the first rank's structure."""
-    world, leaves = current_world(), []
-    map_leaves(lambda leaf, path: leaves.append(leaf), tree)
+    world = current_world()
     if not isinstance(placement, Placement) or max(members(placement)) >= world.size:
         return tree
-    is_known_to_all = any(isinstance(leaf, GlobalTensor | torch.nn.Module) for leaf in leaves)
+    is_known_to_all = any(
+        isinstance(x, GlobalTensor | torch.nn.Module) for _, x in leaves(tree, "")
+    )
     if len(members(placement)) == world.size or is_known_to_all:
         return tree
     intent, first = Intent("to_global", "of a container"), members(placement)[0]
     if not any(world.share(intent, tree is None)):
         return tree
-
-    def hollow(leaf: Any, path: str) -> Any:
-        return _Hole(tuple(leaf.shape), leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
-
-    def fill(leaf: Any, path: str) -> Any:
-        if isinstance(leaf, _Hole):
-            return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
-        return copying.deepcopy(leaf)
-
-    skeleton = world.share(intent, map_leaves(hollow, tree) if world.rank == first else None)[first]
-    return map_leaves(fill, skeleton) if tree is None else tree
+    hollow = keeping_ties(lambda x, path: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+    outline = world.share(intent, map_tensors(hollow, tree) if world.rank == first else None)[first]
+    return deepcopy(outline) if tree is None else tree

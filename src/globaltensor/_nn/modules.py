@@ -8,9 +8,10 @@ from typing import Any, NoReturn, Self
 import torch
 
 from globaltensor._naming import public
+from globaltensor._nn.trees import named_tensors
 from globaltensor._tensor import conversions
 from globaltensor._tensor.tensor import GlobalTensor
-from globaltensor._torch_private import mark_as_parameter, registered_tensors
+from globaltensor._torch_private import gradient_hooks, mark_as_parameter, registered_tensors
 from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement
 
@@ -61,19 +62,12 @@ def module_to_local(module: torch.nn.Module, copy: bool = False) -> None:
     _convert(module, convert)
 
 
-def _named_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    return [
-        *module.named_parameters(remove_duplicate=False),
-        *module.named_buffers(remove_duplicate=False),
-    ]
-
-
 def _matches(names: list[str], pattern: str) -> bool:
     return any(fnmatchcase(name, pattern) for name in names)
 
 
 def _check_patterns(module: torch.nn.Module, patterns: Mapping[str, Any]) -> None:
-    tensors = dict(_named_tensors(module))
+    tensors = dict(named_tensors(module))
     if local := [name for name, tensor in tensors.items() if not isinstance(tensor, GlobalTensor)]:
         raise ValueError(
             f"A dict of SBPs needs a global module, but {local[0]} is local. "
@@ -91,7 +85,7 @@ def _check_patterns(module: torch.nn.Module, patterns: Mapping[str, Any]) -> Non
 def _convert(module: torch.nn.Module, convert: Conversion) -> None:
     """Change the module only once every conversion has succeeded."""
     names, tensors = defaultdict(list), {}
-    for name, tensor in _named_tensors(module):
+    for name, tensor in named_tensors(module):
         names[id(tensor)].append(name)
         tensors[id(tensor)] = tensor
     results = {}
@@ -121,5 +115,27 @@ def _updated(old: torch.Tensor, value: torch.Tensor, grad: torch.Tensor | None) 
         vars(new).update(vars(old))
         if isinstance(old, torch.nn.Parameter):
             mark_as_parameter(new)
+        if new.requires_grad:
+            _inherit_hooks(new, old)
     new.grad = grad
     return new
+
+
+def _inherit_hooks(new: torch.Tensor, old: torch.Tensor) -> None:
+    """Run the user's hooks of one leaf for another, as long as they are not removed."""
+    before, after = gradient_hooks(old)
+
+    def on_gradient(grad: torch.Tensor) -> torch.Tensor:
+        for hook in list(before.values()):
+            grad = grad if (changed := hook(grad)) is None else changed
+        return grad
+
+    def on_accumulation(leaf: torch.Tensor) -> None:
+        for hook in list(after.values()):
+            if hook is not conversions.settle_gradient:
+                hook(leaf)
+
+    if before:
+        new.register_hook(on_gradient)
+    if set(after.values()) - {conversions.settle_gradient}:
+        new.register_post_accumulate_grad_hook(on_accumulation)

@@ -129,6 +129,11 @@ def layer_normalized(template: str) -> Equation:
     return lambda call: template.replace("{}", "_" * len(call["normalized_shape"]))
 
 
+def batched(template: str) -> Equation:
+    """``{}`` in the template stands for a tensor of which only the batch, ``n``, may be split."""
+    return lambda call: template.replace("{}", "n" + "_" * (_ndim(call) - 1))
+
+
 def attended(template: str) -> Equation:
     """``h`` is the heads, and ``m`` the mask, which has all four dimensions or the last two."""
 

@@ -17,6 +17,16 @@ def resized(position: int) -> Kernel:
     return kernel
 
 
+def counted(position: int) -> Kernel:
+    """The argument at ``position`` is the size of the batch. The operands must be contiguous."""
+
+    def kernel(pieces: Pieces, op: Operator, *args: Any) -> Any:
+        tensors = [x if x is None else x.contiguous() for x in args[:position]]
+        return op(*tensors, len(args[0]), *args[position + 1 :])
+
+    return kernel
+
+
 def viewed(pieces: Pieces, op: Operator, piece: torch.Tensor, *_: Any) -> torch.Tensor:
     # `squeeze` itself would also drop a dimension of which this rank happens to hold one index.
     return piece.view(pieces.output_shapes[0])

@@ -77,6 +77,8 @@ rule("fill", "...->...", X, 3)
 rule("masked_fill", "...->...", X, like(6, dtype=torch.bool), 3)
 rule("hardswish", "...->...", X)
 rule("floor_divide complex polar hardswish_backward hardsigmoid_backward", "...->...", X, X)
+rule("_prelu_kernel", "...->...", X, ROW)
+rule("_prelu_kernel_backward", "...->...", X, X, ROW)
 rule("hardtanh_backward softplus_backward", "...->...", X, X, 0.5, 1)
 rule("leaky_relu_backward", "...->...", X, X, 0.1, False)
 rule("elu_backward", "...->...", X, 1, 1, 1, False, X)
@@ -110,7 +112,8 @@ rule("linalg_vector_norm", eq.reduced, X, 2, [1])
 
 # Work along one dimension.
 rule("_softmax _log_softmax", eq.along, X, 1, False)
-rule("_safe_softmax cumprod logcumsumexp", eq.along, X, 1)
+rule("_safe_softmax cumprod logcumsumexp glu", eq.along, X, 1)
+rule("glu_backward", eq.along, like(4, 3), X, 1)
 rule("_softmax_backward_data _log_softmax_backward_data", eq.along, X, X, 1, torch.float32)
 rule("cumsum", eq.along, X, 1, linear="self")
 rule("sort", eq.along, X)
@@ -162,6 +165,14 @@ for n in (2, 3):
     rule(f"adaptive_max_pool{n}d_backward", POOL, HALF, FULL, CHOSEN)
     rule(f"avg_pool{n}d_backward", POOL, HALF, FULL, *STEPS, False, True, None)
     rule(f"_adaptive_avg_pool{n}d_backward", POOL, HALF, FULL)
+PLANES, SPREAD_BACK = "...__->...__", kernels.resized(2)
+rule("reflection_pad2d replication_pad2d", PLANES, FEATURES, [1, 1, 1, 1])
+rule(
+    "reflection_pad2d_backward replication_pad2d_backward", PLANES, IMAGE, like(3, 4, 4, 4), [1] * 4
+)
+for name, CORNERS in (("upsample_nearest2d", ()), ("upsample_bilinear2d", (False,))):
+    rule(f"{name}.default", PLANES, IMAGE, [9, 9], *CORNERS)
+    rule(f"{name}_backward", PLANES, IMAGE, [6, 6], [3, 4, 4, 4], *CORNERS, kernel=SPREAD_BACK)
 
 # Layers.
 STATISTIC = like(4, 1)
@@ -170,6 +181,19 @@ rule(
     "native_layer_norm_backward",
     eq.layer_normalized("...{},...{},...{},...{},{}->...{},{}"),
     *(X, X, [6], STATISTIC, STATISTIC, ROW, ROW, [True, True, True]),
+)
+GROUPED, GROUPS = (3, 4, 36, 2), like(3, 2)
+rule(
+    "native_group_norm",
+    eq.batched("{},_,_->{},n_"),
+    *(IMAGE, like(4), like(4), *GROUPED, 1e-5),
+    kernel=kernels.counted(3),
+)
+rule(
+    "native_group_norm_backward",
+    eq.batched("{},{},n_,n_,_->{},_"),
+    *(IMAGE, IMAGE, GROUPS, GROUPS, like(4), *GROUPED, [True, True, True]),
+    kernel=kernels.counted(5),
 )
 rule("embedding", "vd,...->...d", X, ids(3, 5), linear="weight", kernel=kernels.looked_up)
 rule("embedding_dense_backward", eq.embedded_backward, like(3, 5, 6), ids(3, 5), 4, -1, False)

@@ -9,13 +9,14 @@ from torch.overrides import redispatch_function
 
 from globaltensor._tensor.conversions import as_global, keep_layout_of_gradient, relayout
 from globaltensor._tensor.events import Cause
-from globaltensor._tensor.operands import common_placement, substitute, tensors_in
+from globaltensor._tensor.operands import common_placement, operands, substitute, tensors_in
 from globaltensor._tensor.products import PRODUCTS
 from globaltensor._tensor.shortcuts import BINARY, QUERIES, binary
 from globaltensor._tensor.state import Borrowed
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, wrap
 from globaltensor._torch_private import (
     base_getter,
+    pack_padded_sequence,
     without_subclass_functions,
 )
 from globaltensor._values.device import piece_device
@@ -49,7 +50,7 @@ def call(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str
     if func in BACKWARD_FUNCTIONS:
         return _backward(func, types, args, kwargs)
     with without_subclass_functions():
-        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        tensors = operands(args, kwargs)
         for first in tensors:
             if type(first) is GlobalTensor:
                 break
@@ -174,6 +175,10 @@ def _tensor_split(input: Any, indices: Any = None, *args: Any, **kwargs: Any) ->
     return torch.tensor_split(input, indices.tolist(), *args, **kwargs)
 
 
+def _refuse_packing(*args: Any, **kwargs: Any) -> Any:
+    raise RuntimeError("A global tensor cannot be a packed sequence. Use the padded tensor.")
+
+
 def _check_device(tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Without a GPU, torch's own error would come first, and offer no way out."""
     target = kwargs.get("device", args[0] if args else None)
@@ -184,6 +189,7 @@ def _check_device(tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 _ROUTES = {
     **PRODUCTS,
+    pack_padded_sequence: _refuse_packing,
     torch.tensor_split: _tensor_split,
     torch.Tensor.tensor_split: _tensor_split,
     torch.Tensor.to: _check_device,

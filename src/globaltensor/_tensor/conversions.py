@@ -33,7 +33,7 @@ from globaltensor._world.interface import Intent
 
 TO_GLOBAL = Cause("to_global")
 _TO_LOCAL = Cause("to_local")
-_GRADIENT_OF_LEAF = Cause("gradient of a leaf")
+GRADIENT_OF_LEAF = Cause("gradient of a leaf")
 
 
 @seen_by_modes
@@ -153,15 +153,15 @@ def keep_layout_of_gradient(tensor: GlobalTensor) -> None:
     """See to it that the ``grad`` of a leaf that requires one gets the leaf's own layout."""
     if tensor.is_leaf and not hasattr(tensor, "_has_gradient_hook"):
         tensor._has_gradient_hook = True
-        tensor.register_post_accumulate_grad_hook(_settle_gradient)
+        tensor.register_post_accumulate_grad_hook(settle_gradient)
 
 
-def _settle_gradient(leaf: GlobalTensor) -> None:
+def settle_gradient(leaf: GlobalTensor) -> None:
     with without_torch_function():
         if leaf.grad is not None:
             layout = leaf._state.spec.layout
             grad = as_global(leaf.grad, layout.placement)
-            leaf.grad = relayout(grad, layout, _GRADIENT_OF_LEAF, copy=grad._state.is_mirrored)
+            leaf.grad = relayout(grad, layout, GRADIENT_OF_LEAF, copy=grad._state.is_mirrored)
 
 
 def _needs_grad(tensor: torch.Tensor) -> bool:

@@ -191,3 +191,9 @@ def _elementwise_loss_backward(op: Operator, grad: Any, x: Any, *rest: Any) -> A
 def _batch_norm(op: Operator, *args: Any, **kwargs: Any) -> Any:
     """These also write the running statistics without declaring it."""
     return torch_decomposition(op)(*args, **kwargs)
+
+
+@_decomposes("log_sigmoid_forward log_sigmoid_backward")
+def _log_sigmoid(op: Operator, *args: Any) -> Any:
+    """The shape of the buffer that these pass on depends on the device."""
+    return torch_decomposition(op)(*args) if any(map(_is_split, args)) else NotImplemented

@@ -131,6 +131,13 @@ def _as_strided(
     return wrap_view(view, tensor)
 
 
+def _is_set_to(op: Operator, *pair: Any) -> bool:
+    if not all(isinstance(x, GlobalTensor) for x in pair):
+        return False
+    first, second = ((x._state.root(), x.shape, x.stride(), x.storage_offset()) for x in pair)
+    return first == second
+
+
 MEMORY_OPERATORS: dict[str, Callable[..., Any]] = {
     "as_strided.default": _as_strided,
     "copy_.default": _copy,
@@ -138,7 +145,7 @@ MEMORY_OPERATORS: dict[str, Callable[..., Any]] = {
     "new_empty_strided.default": _new_empty_strided,
     "is_pinned.default": lambda op, tensor, *_: tensor._state.piece.is_pinned(),
     "is_same_size.default": lambda op, first, second: first.shape == second.shape,
-    "is_set_to.default": lambda op, first, second: first is second,
+    "is_set_to.default": _is_set_to,
     "resize_.default": _resize,
     "resize_as_.default": _resize,
 }

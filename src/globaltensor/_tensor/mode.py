@@ -11,10 +11,10 @@ from globaltensor._naming import public
 from globaltensor._tensor.calls import BACKWARD_FUNCTIONS, trust
 from globaltensor._tensor.creation import made_whole
 from globaltensor._tensor.interception import seen_by_modes
-from globaltensor._tensor.operands import tensors_in
+from globaltensor._tensor.operands import operands
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._torch_private import device_constructors
-from globaltensor._values.layout import Layout, parse_layout, replicated
+from globaltensor._values.layout import Layout, parse_placement, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
 
@@ -34,8 +34,7 @@ def global_mode(placement: Placement) -> Iterator[None]:
 
 @seen_by_modes
 def global_factories(placement: Placement) -> AbstractContextManager[Any]:
-    sbp = replicated(placement).sbp if isinstance(placement, Placement) else ()
-    return _GlobalFactories(parse_layout(placement, sbp, current_world().size))
+    return _GlobalFactories(replicated(parse_placement(placement, current_world().size)))
 
 
 class _GlobalFactories(TorchFunctionMode):
@@ -48,7 +47,7 @@ class _GlobalFactories(TorchFunctionMode):
         if func in BACKWARD_FUNCTIONS:
             with self:  # checkpointed layers run again in backward
                 return redispatch_function(func, types, args, kwargs)
-        is_normal = func is torch.normal and not tensors_in((*args, *kwargs.values()))
+        is_normal = func is torch.normal and not operands(args, kwargs)
         if not (func in device_constructors() or is_normal) or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         if args and isinstance(args[0], _KEPT_AS_THEY_ARE.get(func, ())):

@@ -23,10 +23,14 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
+def operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return tensors_in((*args, *kwargs.values()) if kwargs else args)
+
+
 def substitute(
     args: Sequence[Any], kwargs: dict[str, Any], tensors: Iterable[Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
-    """Return the arguments with others in place of those that :func:`tensors_in` finds."""
+    """Return the arguments with others in place of those that :func:`operands` finds."""
     others = iter(tensors)
     args = _replaced(args, others)
     return args, kwargs and dict(zip(kwargs, _replaced(kwargs.values(), others), strict=True))

@@ -115,7 +115,7 @@ class Runner:
                 decision = decide(op, args, kwargs, specs, placement, written)
         if len(_decisions) >= _MOST_DECISIONS:
             del _decisions[next(iter(_decisions))]
-        found = _decisions[tuple(key)] = decision, self.digest(key[1:])
+        found = _decisions[tuple(key)] = decision, self.digest(key[2:])
         return found
 
     def digest(self, key: list[Any]) -> int:

@@ -85,21 +85,42 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Only the fused CPU kernel has a rule, and it has no dropout."""
-    is_fused = query.is_cpu and dropout_p == 0 and query.ndim == 4
-    if is_fused or not _is_distributed(query, key, value) or (is_causal and attn_mask is not None):
+    """Only the fused CPU kernel has a rule. This takes the steps of torch's other, plain way."""
+    if not _is_distributed(query, key, value) or _is_fused(query, key, value, attn_mask, dropout_p):
         return NotImplemented
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
-    scores = _any_matmul(query, key.mT) * scale
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
-    if attn_mask is not None:
-        is_flags = attn_mask.dtype == torch.bool
-        scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
-    weights = torch.ops.aten._safe_softmax(scores, -1)
-    return _any_matmul(F.dropout(weights, dropout_p), value)
+    query, key, value = map(_autocast, (query, key, value))
+    dtype = query.dtype
+    mask_dtypes = () if is_causal else (torch.bool, torch.float32, dtype)
+    is_valid = attn_mask is None or _autocast(attn_mask).dtype in mask_dtypes
+    if not is_valid or not query.is_floating_point() or not key.dtype == value.dtype == dtype:
+        return NotImplemented
+    with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
+        precise = torch.promote_types(dtype, torch.float32)
+        query, key, value = (x.to(precise) for x in (query, key, value))
+        if enable_gqa:
+            key, value = (
+                x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value)
+            )
+        scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
+        scores = _any_matmul(query * scale, key.mT)
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
+        if attn_mask is not None:
+            is_flags = attn_mask.dtype == torch.bool
+            scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
+        weights = F.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p)
+        return _any_matmul(weights, value).to(dtype)
+
+
+def _is_fused(query: Any, key: Any, value: Any, mask: Any, dropout_p: float) -> bool:
+    return (
+        query.is_cpu
+        and dropout_p == 0
+        and torch.backends.cuda.flash_sdp_enabled()  # which governs the CPU too
+        and all(x.ndim == 4 and x.stride(-1) == 1 for x in (query, key, value))
+        and query.shape[::3] == key.shape[::3] == value.shape[::3]
+        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
+    )
 
 
 def _any_matmul(a: torch.Tensor, b: torch.Tensor) -> Any:

@@ -62,6 +62,7 @@ def _outcome(func: Any, first: Spec, second: Spec, rank: int) -> tuple[Spec, int
     decision = decide(op, [spec.meta() for spec in inputs], {}, inputs, placement, written=[])
     if decision is None or decision.pieces(rank).is_idle:
         return None
-    if decision.layouts != [first.layout, second.layout]:
+    # Torch may resolve a lazy conjugation first, which is another operator.
+    if decision.layouts != [first.layout, second.layout] or any(x.conj or x.neg for x in inputs):
         return None
-    return decision.result, runner(op).digest([torch.get_default_dtype()]), placement.type
+    return decision.result, runner(op).digest([]), placement.type

@@ -5,6 +5,9 @@ copy of the base under another layout. A write to a mirror is passed on to its s
 a mirror whose source was written is refreshed when it is next read.
 """
 
+from copy import deepcopy
+from typing import Any
+
 import torch
 
 from globaltensor._boxing.executor import convert
@@ -50,6 +53,12 @@ class State:
         self.history = 0
         # A mirror is up to date while its count equals its root's.
         self.writes = 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
+        twin = State(deepcopy(self.piece, memo), self.spec, self.world, self.origin)
+        twin.owner, twin.source = deepcopy((self.owner, self.source), memo)
+        twin.history, twin.writes = self.history, self.writes
+        return twin
 
     def root(self) -> "State":
         """Return the state that would own the memory in a single process."""

@@ -129,11 +129,19 @@ class Tensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
             raise RuntimeError("Only leaves of the graph can be deep-copied. Use clone() instead.")
-        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        alias = self.detach()
+        with without_torch_function():
+            # Torch's own deepcopy of the data keeps tensors that share memory together.
+            if isinstance(alias, GlobalTensor):
+                twin: Any = wrap(deepcopy(state_of(alias), memo))
+            else:
+                twin = deepcopy(alias.detach(), memo)
+                twin.__class__ = type(alias)
+        memo[id(self)] = twin.requires_grad_(self.requires_grad)
         twin.grad = deepcopy(self.grad, memo)
         for name, value in vars(self).items():
             setattr(twin, name, deepcopy(value, memo))
-        return twin  # type: ignore[return-value]
+        return twin  # type: ignore[no-any-return]
 
     @seen_by_modes
     def _whole(self, action: str) -> torch.Tensor:
@@ -151,6 +159,17 @@ def _needs_one_buffer(name: str) -> Callable[..., NoReturn]:
         )
 
     return refuse
+
+
+def _reads_number(name: str) -> Callable[[Tensor], Any]:
+    """``torch.tensor([x, y])`` calls these methods with dispatch turned off."""
+
+    def read(tensor: Tensor) -> Any:
+        if tensor.numel() != 1:
+            return getattr(super(GlobalTensor, tensor), name)()  # raises
+        return getattr(tensor._whole("item"), name)()
+
+    return read
 
 
 class GlobalTensor(Tensor):
@@ -180,6 +199,11 @@ class GlobalTensor(Tensor):
             "global_dst_rank=0) for the whole value, or to_local() for this rank's piece."
         )
 
+    def __copy__(self) -> Self:
+        twin = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin  # type: ignore[return-value]
+
     def data_ptr(self) -> int:
         return self._state.piece.data_ptr()
 
@@ -193,6 +217,8 @@ class GlobalTensor(Tensor):
 
 for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_", "untyped_storage"):
     setattr(GlobalTensor, _name, _needs_one_buffer(_name))
+for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
+    setattr(GlobalTensor, _name, _reads_number(_name))
 
 _set_state = GlobalTensor._state.__set__  # type: ignore[attr-defined]
 torch.serialization.add_safe_globals([Tensor])

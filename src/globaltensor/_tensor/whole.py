@@ -12,9 +12,9 @@ import torch
 from globaltensor._tensor.events import Cause, Step, observers, report
 from globaltensor._tensor.operands import (
     common_placement,
+    operands,
     states_of,
     substitute,
-    tensors_in,
     written_operands,
 )
 from globaltensor._tensor.random import drawing_alike, reads_only_shape
@@ -31,7 +31,7 @@ def run_whole(
 ) -> Any:
     name = schema(op).name
     cause = Cause("item") if name == "_local_scalar_dense" else Cause(name, is_operator=True)
-    tensors, written = tensors_in((*args, *kwargs.values())), written_operands(op, args, kwargs)
+    tensors, written = operands(args, kwargs), written_operands(op, args, kwargs)
     placement = common_placement(name, [tensors[at] for at in written] + tensors)
     states = states_of(tensors, placement)
     world = states[0].world

@@ -19,7 +19,7 @@ from globaltensor._tensor.creation import made_global
 from globaltensor._tensor.events import Cause
 from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.mode import global_factories
-from globaltensor._tensor.operands import substitute, tensors_in
+from globaltensor._tensor.operands import operands, substitute
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of
 from globaltensor._torch_private import (
     device_constructors,
@@ -223,10 +223,6 @@ def moved(layout: Layout | None, placement: Placement) -> Layout:
     """Return the layout on another placement: the same SBPs if they fit, or else broadcast."""
     whole = replicated(placement)
     return Layout(placement, layout.sbp) if layout and len(layout.sbp) == len(whole.sbp) else whole
-
-
-def operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return tensors_in((*args, *kwargs.values()))
 
 
 def arguments_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,10 @@ import torch
 from globaltensor._naming import public
 from globaltensor._rules.matmul import matmul
 from globaltensor._rules.rule import Call, Rule, all_broadcast
-from globaltensor._rules.table import RULES, X, rule_for
+from globaltensor._rules.table import RULES, X, like, rule_for
 from globaltensor._tensor.decompositions import DECOMPOSITIONS
-from globaltensor._torch_private import Operator, is_composite, schema
+from globaltensor._tensor.random import may_draw
+from globaltensor._torch_private import Operator, is_composite, is_dispatched, schema
 
 # The operator that does the work of a well-known function.
 _WORKERS = {
@@ -20,7 +21,6 @@ _WORKERS = {
     "adaptive_avg_pool2d": "_adaptive_avg_pool2d",
     "chunk": "split",
     "layer_norm": "native_layer_norm",
-    "linear": "matmul",
     "log_softmax": "_log_softmax",
     "max_pool2d": "max_pool2d_with_indices",
     "scaled_dot_product_attention": "_scaled_dot_product_flash_attention_for_cpu",
@@ -35,11 +35,12 @@ def signatures(op: Any) -> None:
     name = op if isinstance(op, str) else getattr(op, "__name__", None)
     if not isinstance(name, str):
         raise TypeError(f"signatures needs an operator or its name, such as torch.mm, not {op!r}.")
+    name = name.strip("_") if name.startswith("__") else name
     name = _WORKERS.get(name, name)
     base = name.partition(".")[0].removesuffix("_")
     keys = [key for key in RULES if key.partition(".")[0] == base]
     keys = [name] if name in keys else keys
-    print("\n".join(map(table, keys)) if keys else _undeclared(base))
+    print("\n".join(map(table, keys)) if keys else _undeclared(base, isinstance(op, str)))
 
 
 def example_call(key: str) -> Call:
@@ -76,21 +77,31 @@ def _in_short(value: Any) -> str:
 
 def _overloads(name: str) -> list[Operator]:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    if not hasattr(packet, "overloads"):
-        raise ValueError(f"Torch has no operator named {name!r}. Pass one such as torch.mm.")
-    found = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
-    return [op for op in found if any(argument.takes_tensors for argument in schema(op).arguments)]
+    found = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
+    return [
+        op
+        for op in found
+        if is_dispatched(op) and any(x.takes_tensors for x in schema(op).arguments)
+    ]
 
 
-def _undeclared(name: str) -> str:
+def _undeclared(name: str, was_spelled: bool) -> str:
+    if name == "linear":  # a product whose second factor is transposed
+        args: tuple[Any, ...] = like(3, 4, 6), like(5, 6), "bmk,nk->bmn"
+        rows = _table(RULES["matmul"], Call(matmul, args, {}, matmul(*args))).partition("\n")[2]
+        return f"linear(input={_in_short(args[0])}, weight={_in_short(args[1])})\n{rows}"
     overloads = _overloads(name)
+    if not overloads and was_spelled:
+        raise ValueError(f"Torch has no operator named {name!r}. Pass one such as torch.mm.")
     for op in overloads:
         if (rule := rule_for(op)) is not None:
-            args = [X if each.takes_tensors else 1 for each in schema(op).arguments]
+            args = tuple(X if each.takes_tensors else 1 for each in schema(op).arguments)
             return _table(rule, Call(op, args, {}, [X] * 2 if name == "frexp" else X))
     is_restated = any(key.partition(".")[0] == name for key in DECOMPOSITIONS)
-    if is_restated or any(map(is_composite, overloads)):
+    if is_restated or not overloads or any(map(is_composite, overloads)):
         return f"{name} is made of other operators. To see which, run it inside record()."
+    if any(map(may_draw, overloads)):
+        return f"{name} is random: every rank draws the whole result, and keeps its piece."
     return f"{name} has no rule: its inputs are gathered to B, and its results are B."
 
 

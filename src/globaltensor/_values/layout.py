@@ -126,6 +126,11 @@ def parse_layout(placement: Any, sbp: Any, world_size: int) -> Layout:
     return Layout(placement, entries)
 
 
+def parse_placement(placement: Any, world_size: int) -> Placement:
+    sbp = replicated(placement).sbp if isinstance(placement, Placement) else ()
+    return parse_layout(placement, sbp, world_size).placement
+
+
 def check_split_dims(layout: Layout, shape: Shape) -> None:
     """Raise unless a tensor of this shape has every dimension that ``layout`` splits."""
     for sbp in layout.sbp:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class Placement:
     @staticmethod
     def all(type: str) -> "Placement":
         """Return the placement with every rank of the world on one axis."""
-        return Placement(type, np.arange(current_world().size))
+        return _first_ranks(type, current_world().size)
 
     @property
     def type(self) -> str:
@@ -73,6 +74,11 @@ class Placement:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Placement, (self._type, self.ranks.tolist())
+
+
+@lru_cache(maxsize=16)
+def _first_ranks(type: str, count: int) -> Placement:
+    return Placement(type, np.arange(count))
 
 
 def _grid_of(ranks: Any) -> npt.NDArray[np.integer]:

@@ -27,6 +27,7 @@ add_docstr(
             default is 1e-9 for float64, 1e-4 for float32, 1e-2 for float16 and 5e-2 for bfloat16.
         atol: The default is ``rtol`` times the median size of the tensor's non-zero elements. For
             a gradient it is at least ``rtol`` times a tenth of the largest element of any gradient.
+            The report says where a gradient passes only for that reason.
 
     Returns:
         A report, which is the same on every rank. It prints the worst error of each tensor.

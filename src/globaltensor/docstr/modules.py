@@ -72,7 +72,7 @@ add_docstr(
     Note:
         The module changes in place, but its local parameters are **replaced** with global ones, so
         create the optimizer afterwards. From global to global, a parameter stays the same object,
-        unless it moves to or from ``"meta"``.
+        unless it moves to or from ``"meta"``. Gradient hooks carry over to a replacement.
 
     Note:
         A local module under ``split`` is **concatenated**, so its parameters grow. To shard a
@@ -150,8 +150,9 @@ add_docstr(
     """Make a tensor, a module, or every tensor in a nested container global.
 
     A tensor is converted as by :meth:`Tensor.to_global`, and a module, in place, as by
-    :meth:`nn.Module.to_global`. Both may be plain torch objects. Dicts, lists and tuples are
-    rebuilt, and their other contents kept. A tensor that occurs twice is converted once.
+    :meth:`nn.Module.to_global`. Both may be plain torch objects. Dicts, lists, tuples and
+    dataclasses are rebuilt, and their other contents kept. A tensor that occurs twice is converted
+    once.
 
     Args:
         input: What to convert. For local tensors, a rank outside ``placement`` may pass ``None``,
@@ -167,7 +168,7 @@ add_docstr(
         The global tensor, the same module, or a new container.
 
     Raises:
-        TypeError: As for :meth:`Tensor.to_global`.
+        TypeError: As for :meth:`Tensor.to_global`, or if ``input`` is of another type.
         ValueError: As for :meth:`Tensor.to_global` and :meth:`nn.Module.to_global`.
         OutOfStepError: If the ranks' containers do not hold their tensors under the same keys, in
             the same order.
@@ -200,8 +201,8 @@ add_docstr(
     """Return the calling rank's pieces of a tensor, a module or a nested container.
 
     A global tensor is converted as by :meth:`Tensor.to_local`, and a module, in place, as by
-    :meth:`nn.Module.to_local`. Dicts, lists and tuples are rebuilt. Anything else is kept, local
-    tensors included.
+    :meth:`nn.Module.to_local`. Dicts, lists, tuples and dataclasses are rebuilt. Anything else is
+    kept, local tensors included.
 
     Args:
         input: What to convert.

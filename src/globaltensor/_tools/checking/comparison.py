@@ -49,6 +49,8 @@ class Comparison:
                 yield self._judge.compare(name, copies, expected[name])
             else:
                 yield Finding(name, math.nan, False, "the plain run does not return it")
+        for name in self._parallel.opaque:
+            yield Finding(name, math.nan, True, "not compared: it is no tensor or container")
         for name in expected:
             if name not in actual:
                 yield Finding(name, math.nan, False, "only the plain run returns it")

@@ -89,7 +89,10 @@ class Judge(NamedTuple):
             return found if found.ok else found._replace(remark="no gradient reaches it")
         if expected is None:
             expected = torch.zeros_like(next(iter(copies.values())))
-        return self.compare(name, copies, expected, largest / 10)
+        found = self.compare(name, copies, expected, largest / 10)
+        if found.ok and not self.compare(name, copies, expected).ok:
+            return found._replace(remark="too small to judge beside other gradients; pass atol")
+        return found
 
     def _difference(
         self, actual: torch.Tensor, expected: torch.Tensor, floor: float

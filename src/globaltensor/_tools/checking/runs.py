@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from globaltensor._nn.trees import leaves, map_tensors
 from globaltensor._tensor import fingerprint
 from globaltensor._tensor.calls import trust
-from globaltensor._tensor.operands import tensors_in
+from globaltensor._tensor.operands import operands, tensors_in
 from globaltensor._tensor.state import from_whole
 from globaltensor._tensor.tensor import GlobalTensor, wrap
 from globaltensor._tools.checking.copies import same_on_all_ranks, share
@@ -26,9 +27,7 @@ from globaltensor._tools.plain import (
     as_whole,
     generators_kept,
     layout_of,
-    operands,
 )
-from globaltensor._tools.trees import leaves, map_tensors
 from globaltensor._torch_private import in_backward, without_torch_function
 from globaltensor._values.layout import Layout
 from globaltensor._world import current
@@ -63,13 +62,15 @@ class ParallelRun(Interceptor):
         self.layouts: dict[Site, list[Layout | None]] = {}
         self.trusted: dict[tuple[str, Site], int] = {}
         self.outputs: dict[str, torch.Tensor] = {}
+        self.opaque: list[str] = []
         self.seeds: dict[str, torch.Tensor] = {}
         self.gradients: Tensors = {}
         self._names: dict[int, str] = {}
 
     def complete(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
         with generators_kept(), self._sources.swapped(self.stand_in):
-            outputs = self.outputs = _outputs(self, function, inputs)
+            self.outputs, self.opaque = _outputs(self, function, inputs)
+            outputs = self.outputs
             same_on_all_ranks("return the same values", _described(outputs))
             if not outputs:
                 raise ValueError("check has nothing to compare: return a tensor or a number.")
@@ -144,8 +145,9 @@ class _PlainRun(PlainRun):
             self.used.add(self._keys[id(tensor)])
         if isinstance(tensor, GlobalTensor):
             raise RuntimeError(
-                "The plain run uses a global tensor that the parallel run does not. "
-                "Pass it as an input."
+                "The plain run uses a global tensor that the parallel run does not. Pass it as an "
+                "input. If the parallel run made and kept it, as an optimizer or a cache does, "
+                "check the code without that state."
             )
         return tensor
 
@@ -178,7 +180,7 @@ def run_plain(
             stack.enter_context(_alone())
             for sources in groups:
                 stack.enter_context(sources.swapped(lambda x: wholes.get(id(x), x)))
-            outcome.outputs = _outputs(run, function, inputs)
+            outcome.outputs, _ = _outputs(run, function, inputs)
             seeds = parallel.seeds
             outputs = {k: x for k, x in outcome.outputs.items() if k in seeds}
             pairs = [(x, seeds[k].to(x.dtype)) for k, x in outputs.items() if x.requires_grad]
@@ -201,16 +203,19 @@ def run_plain(
 
 def _outputs(
     run: Interceptor, function: Callable[..., Any], inputs: Sequence[Any]
-) -> dict[str, torch.Tensor]:
+) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """Return the results that can be compared, and the names of those that cannot."""
     result = run.run(function, *map_tensors(lambda x, _: run.stand_in(x), inputs, ""))
-    outputs = {}
+    outputs, opaque = {}, []
     for name, leaf in leaves(result, "output"):
         if isinstance(leaf, torch.Tensor):
             outputs[name] = run.stand_in(leaf)
         elif isinstance(leaf, int | float | complex | np.ndarray | np.number):
             with without_torch_function():
                 outputs[name] = torch.tensor(leaf)
-    return outputs
+        elif not isinstance(leaf, str | None):
+            opaque.append(name)
+    return outputs, opaque
 
 
 def _described(outputs: dict[str, torch.Tensor]) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from globaltensor._nn.trees import held_tensors, leaves
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.plain import layout_of
-from globaltensor._tools.trees import held_tensors, leaves
 from globaltensor._torch_private import mark_as_parameter, registered_tensors
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from globaltensor._naming import public
+from globaltensor._nn.trees import held_tensors, leaves, map_tensors, named_tensors
 from globaltensor._tensor import conversions, fingerprint
 from globaltensor._tools.plain import generators_kept, layout_of, moved
 from globaltensor._tools.planning.capture import Capture, existing
 from globaltensor._tools.planning.graph import Node, Pin
 from globaltensor._tools.planning.marks import check_is_placement, on_placement
 from globaltensor._tools.planning.planned import Plan, Solution, unwrapped
-from globaltensor._tools.trees import held_tensors, leaves, map_tensors
 from globaltensor._torch_private import mark_as_parameter
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
@@ -78,7 +78,7 @@ def _solve(
         return whole
 
     def enter(tensor: torch.Tensor, path: str) -> torch.Tensor:
-        whole = capture.whole(tensor.detach())
+        whole = capture.whole(tensor)
         given[path] = capture.give(whole, path, input_pins.get(path))
         return whole
 
@@ -95,14 +95,10 @@ def _solve(
         # With one destination the mark itself copies, so that even code we cannot see finds it.
         if len(targets := {placed[node] for node in exit.consumers}) == 1:
             sites[site] = targets.pop()
-    names = [
-        *module.named_parameters(remove_duplicate=False),
-        *module.named_buffers(remove_duplicate=False),
-    ]
     homes = {id(tensor): placed[given[name]] for name, tensor in owned.items()}
     return Solution(
         default,
-        {name: homes[id(tensor)] for name, tensor in names},
+        {name: homes[id(tensor)] for name, tensor in named_tensors(module)},
         capture.graph.copies(placed),
         {path: placed[node] for path, node in given.items() if path not in owned},
         {path: pin.placement for path, pin in result_pins.items()},

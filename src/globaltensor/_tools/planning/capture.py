@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from globaltensor._tensor.events import Cause
-from globaltensor._tensor.operands import substitute, tensors_in
+from globaltensor._tensor.operands import operands, substitute, tensors_in
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.plain import (
     PlainRun,
@@ -16,13 +16,12 @@ from globaltensor._tools.plain import (
     as_whole,
     layout_of,
     moved,
-    operands,
     whole_copy,
 )
 from globaltensor._tools.planning.graph import Exit, Graph, Node, Pin
 from globaltensor._tools.planning.marks import mark
 from globaltensor._torch_private import device_constructors, without_torch_function
-from globaltensor._values.layout import parse_layout, replicated
+from globaltensor._values.layout import parse_placement
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
 
@@ -162,5 +161,4 @@ class Capture(PlainRun):
 
 def existing(placement: Any) -> Placement:
     """Raise unless this is a placement of ranks that the world has."""
-    sbp = replicated(placement).sbp if isinstance(placement, Placement) else ()
-    return parse_layout(placement, sbp, current_world().size).placement
+    return parse_placement(placement, current_world().size)

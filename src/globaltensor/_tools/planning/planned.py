@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from globaltensor._nn.trees import leaves, map_tensors
 from globaltensor._tensor.mode import global_mode
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.plain import Site, in_plain_run
 from globaltensor._tools.planning.graph import Copy, in_words
 from globaltensor._tools.planning.running import PlannedRun
-from globaltensor._tools.trees import leaves, map_tensors
 from globaltensor._torch_private import share_members
 from globaltensor._values.placement import Placement
 
@@ -27,7 +27,7 @@ class Solution(NamedTuple):
 
 
 class Plan(torch.nn.Module):
-    """A placed copy of a module. It has the same children, parameters and buffers by name."""
+    """A placed copy of a module. It has the same children, tensors and attributes."""
 
     _module: torch.nn.Module
 
@@ -38,6 +38,17 @@ class Plan(torch.nn.Module):
         self._solution = solution
         pairs = zip(original.modules(), placed.modules(), strict=True)
         self._modes = [(weakref.ref(theirs), ours, theirs.training) for theirs, ours in pairs]
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(vars(self).get("_module", self))
+        return own[name] if name in own else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The module's forward reads its own attributes, not the plan's.
+        if name not in vars(self) and name in vars(vars(self).get("_module", self)):
+            setattr(self._module, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def placements(self) -> Mapping[str, Placement]:

@@ -12,10 +12,10 @@ from weakref import WeakSet
 import torch
 
 from globaltensor._tensor.mode import global_mode
-from globaltensor._tensor.operands import substitute, tensors_in
+from globaltensor._tensor.operands import operands, substitute, tensors_in
 from globaltensor._tensor.state import State
 from globaltensor._tensor.tensor import GlobalTensor
-from globaltensor._tools.plain import Interceptor, Site, operands
+from globaltensor._tools.plain import Interceptor, Site
 from globaltensor._tools.planning.marks import copied_to, mark
 from globaltensor._torch_private import device_constructors
 from globaltensor._values.placement import Placement

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from globaltensor._naming import public
+from globaltensor._tensor.conversions import GRADIENT_OF_LEAF
 from globaltensor._tensor.events import Cause, Observer, Step, observing
 from globaltensor._tensor.state import State
 from globaltensor._tools.recording.graph import Graph
@@ -25,8 +26,6 @@ from globaltensor._tools.recording.traffic import traffic
 from globaltensor._values.layout import Layout
 from globaltensor._world.current import current_world
 
-# What the core calls it when a leaf's gradient takes the leaf's layout.
-_SETTLING = "gradient of a leaf"
 # Between two nodes, autograd casts a gradient to its tensor's dtype and adds it to the others.
 _FINISHING = ("_to_copy", "add", "add_")
 
@@ -74,8 +73,8 @@ class _Recorder(Observer):
                 _value(source, target, identity),
                 sent.bytes,
                 identity.role,
-                cause=".grad" if cause.name == _SETTLING else cause.name,
-                explicit=not cause.is_operator and cause.name != _SETTLING,
+                cause=".grad" if cause.name == GRADIENT_OF_LEAF.name else cause.name,
+                explicit=not cause.is_operator and cause.name != GRADIENT_OF_LEAF.name,
                 module=moment.site.module,
                 phase=_phase(moment),
                 line=moment.site.line,
