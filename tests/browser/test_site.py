@@ -14,13 +14,14 @@ SITE = Path(__file__).parents[2] / "build" / "site"
 PAGES = sorted(path.relative_to(SITE).as_posix() for path in SITE.rglob("*.html"))
 PHONE = {"width": 360, "height": 740}
 
-# Whatever is wider than the screen must be inside a box that scrolls by itself.
+# Whatever is wider than the screen must be inside a box that scrolls by itself. Furo lets the whole
+# article scroll sideways, which does not count.
 FIND_OVERFLOW = """() => {
     const fits = (node) => node.getBoundingClientRect().right <= innerWidth + 1;
     const scrolls = (node) => ["auto", "scroll"].includes(getComputedStyle(node).overflowX);
     const isReachable = (node) => {
         const box = node.parentElement;
-        return box !== document.body && ((scrolls(box) && fits(box)) || isReachable(box));
+        return !box.matches("article") && ((scrolls(box) && fits(box)) || isReachable(box));
     };
     const wide = [...document.querySelectorAll("article *")]
         .filter((node) => !fits(node) && !isReachable(node))
