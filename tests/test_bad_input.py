@@ -84,6 +84,10 @@ MISTAKES = {
         lambda: flow.arange(3, **on("B"))[[flow.env.get_rank()]].to_global(sbp=S0).numpy(),
         "out of step",
     ),
+    "random sizes that differ by rank": (
+        lambda: flow.randn(4 + flow.env.get_rank(), **on("B")),
+        r"out of step.*rank 0: randn with \[4\].*rank 1: randn with \[5\]",
+    ),
     "pickling": (lambda: pickle.dumps(flow.ones(2, **on("B"))), "save.*to_local"),
     "storage": (lambda: flow.ones(2, **on("B")).untyped_storage(), "to_local"),
     "a packed sequence": (
@@ -168,3 +172,10 @@ def test_global_mode_reads_local_tensors_but_neither_writes_nor_differentiates_t
         with pytest.raises(RuntimeError, match="requires a gradient"):
             x * needs_grad
     assert local.tolist() == [1] * 4
+
+
+def test_a_module_that_ranks_share_cannot_keep_a_rank(tmp_path, monkeypatch):
+    (tmp_path / "keeps_rank.py").write_text("from globaltensor import env\nRANK = env.get_rank()")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError, match="share imported modules"):
+        flow.simulate(lambda: __import__("keeps_rank"))

@@ -257,3 +257,11 @@ def test_example_indented_with_no_break_spaces_is_run(pytester):
     pytester.makefile(".md", page="Text\n\n\xa0\xa0>>> 1\n\xa0\xa02")
     result = pytester.runpytest("--doctest-ranks=2")
     result.stdout.fnmatch_lines(["page.md:3: failed on ranks 0, 1 of 2", "*- 2", "*+ 1"])
+
+
+@pytest.mark.parametrize(
+    "page", ["> ```pycon\n> >>> 1\n> {}\n> ```\n", "- ```pycon\n  >>> 1\n  {}\n  ```\n"]
+)
+def test_examples_in_markdown_quotes_and_lists_run(pytester, page):
+    pytester.makefile(".md", right=page.format(1), wrong=page.format(2))
+    pytester.runpytest("--doctest-ranks=2").assert_outcomes(passed=1, failed=1)

@@ -125,3 +125,9 @@ def test_what_processes_cannot_do_is_refused(pytester):
         ["page.rst:1: doctest_namespace cannot be sent*", "page.rst:8: *at most 32 processes*"]
     )
     assert count_ended_processes(pytester) == 0
+
+
+@pytest.mark.parametrize("backend", ["simulated", "processes"])
+def test_an_example_may_skip_itself(pytester, backend):
+    page = ">>> import pytest\n>>> pytest.importorskip('no_such_module')\n>>> 1\n2\n"
+    run(pytester, f"--doctest-backend={backend}", page=page).assert_outcomes(skipped=1)

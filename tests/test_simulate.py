@@ -17,6 +17,7 @@ import torch
 from backends import wait_until
 
 import globaltensor as flow
+from globaltensor._tools import cli
 from globaltensor._world import watchdog
 
 rank = flow.env.get_rank
@@ -286,3 +287,12 @@ def test_thread_of_a_rank_acts_for_it_but_cannot_start_a_simulation():
         return seen
 
     assert flow.simulate(program) == [[0], [1]]
+
+
+@pytest.mark.parametrize("given", [["--", "a"], ["a", "--", "-n"], ["--"]])
+def test_the_script_gets_its_arguments_as_they_are(given, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    script = tmp_path / "echo.py"
+    script.write_text("import sys; print(sys.argv[1:])")
+    assert cli.main(["run", "-n", "1", str(script), *given]) == 0
+    assert capsys.readouterr().out == f"[rank 0] {given}\n"

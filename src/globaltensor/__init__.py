@@ -6,6 +6,7 @@ from typing import Any as _Any
 
 from globaltensor import env, inspecting, nn, reference, sbp, utils
 from globaltensor._docstrings import add_docstr
+from globaltensor._forwarding import TorchModules as _TorchModules
 from globaltensor._forwarding import forwarded as _forwarded
 from globaltensor._nn.checkpoints import load, load_state_dict, save
 from globaltensor._nn.containers import to_global, to_local
@@ -78,9 +79,7 @@ __all__ = [
 ]
 
 _import_module("globaltensor.docstr")  # last, as it refers to the names above
-
-for _name in ("autograd", "optim"):  # for `from globaltensor.optim import SGD`
-    _sys.modules[f"{__name__}.{_name}"] = _forwarded(_name)
+_sys.meta_path.insert(0, _TorchModules())
 
 
 def __getattr__(name: str) -> _Any:

@@ -1,8 +1,13 @@
 """Torch's names, offered as ours."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -34,3 +39,26 @@ def _returning_ours(function: Callable[..., Any], name: str) -> Callable[..., An
 
     call.__module__, call.__qualname__ = "globaltensor", name
     return call
+
+
+class TorchModules(MetaPathFinder, Loader):
+    """Makes ``import globaltensor.optim.lr_scheduler`` give torch's own module, not a copy."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith("globaltensor.") or "._" in name:
+            return None
+        parent, _, child = name.rpartition(".")
+        is_in_ours = sys.modules[parent].__name__ == parent
+        if is_in_ours and (PathFinder.find_spec(name, path) or not find_spec(_in_torch(name))):
+            return None
+        # Python will set the module on its parent, where it must not displace a function.
+        if not isinstance(getattr(sys.modules[parent], child, torch), ModuleType):
+            raise ModuleNotFoundError(f"Import {child} from {parent} instead.", name=name)
+        return ModuleSpec(name, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(_in_torch(module.__name__))
+
+
+def _in_torch(name: str) -> str:
+    return name.replace("globaltensor", "torch", 1)

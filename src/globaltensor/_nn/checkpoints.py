@@ -54,7 +54,15 @@ def load(path: str | os.PathLike[str], global_src_rank: int | None = None) -> An
 
     def read() -> bytes:
         content.append(checkpoint_file.read(path))
-        return pickle.dumps(_map_tensors(lambda *_: torch.empty(0, device="meta"), content[0]))
+        return pickle.dumps(_map_tensors(hollow, content[0]))
+
+    def hollow(tensor: torch.Tensor, where: str) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            raise ValueError(
+                f"obj{where} is sparse or quantized, so it cannot become global. "
+                "Load this file without global_src_rank."
+            )
+        return torch.empty(0, device="meta")
 
     def make_global(tensor: torch.Tensor, where: str) -> torch.Tensor:
         return to_global(tensor.detach(), layout.placement, layout.sbp, label=where)

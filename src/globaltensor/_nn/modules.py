@@ -92,7 +92,11 @@ def _convert(module: torch.nn.Module, convert: Conversion) -> None:
     with torch.no_grad():
         for key, tensor in tensors.items():
             label = names[key][0]
-            value = convert(names[key], label, tensor)
+            try:
+                value = convert(names[key], label, tensor)
+            except (TypeError, ValueError) as error:
+                error.add_note(f"The tensor is {label}. The module has not been changed.")
+                raise
             grad = tensor.grad if tensor.is_leaf else None
             results[key] = (
                 value,

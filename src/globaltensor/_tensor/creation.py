@@ -56,7 +56,9 @@ def made_whole(make: Any, args: Sequence[Any], options: Options, layout: Layout)
     """Run a torch factory on every rank, and keep each rank's piece."""
     world, name, draws = current_world(), make.__name__, make in _RANDOM
     device = piece_device(layout.placement.type, world)
-    generator = drawing_alike(name, device, options.get("generator")) if draws else nullcontext(0)
+    shared = {key: value for key, value in options.items() if key not in ("generator", "device")}
+    intent = Intent(name, f"with {list(args)} {shared or ''}".rstrip() if draws else "")
+    generator = drawing_alike(intent, device, options.get("generator")) if draws else nullcontext(0)
     with without_torch_function():
         with generator as seed:
             made = make(*args, **{**options, "device": device})

@@ -15,6 +15,7 @@ from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement
 
 Size = int | Sequence[int]
+_SHORT_SEQUENCE = 32768
 
 
 @public("globaltensor.tensor")
@@ -89,7 +90,8 @@ def arange(
             return indices.double().mul_(step).add_(start).to(like.dtype)
         return indices.mul_(int(step)).add_(int(start)).to(like.dtype)
 
-    return _made(torch.arange, (start, end, step), options, placement, sbp, piece)
+    args = start, end, step
+    return _made(torch.arange, args, options, placement, sbp, _as_torch(torch.arange, args, piece))
 
 
 @public("globaltensor.linspace")
@@ -118,7 +120,20 @@ def linspace(
             like.dtype
         )
 
-    return _made(torch.linspace, (start, end, steps), options, placement, sbp, piece)
+    args, make = (start, end, steps), torch.linspace
+    return _made(make, args, options, placement, sbp, _as_torch(make, args, piece))
+
+
+def _as_torch(make: Any, args: Sequence[Any], by_formula: PieceMaker) -> PieceMaker:
+    """Only torch itself knows how it rounds a sequence, so a short one is cut from torch's."""
+
+    def piece(box: Box, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if like.numel() > _SHORT_SEQUENCE:
+            return by_formula(box, like, device)
+        whole: torch.Tensor = make(*args, dtype=like.dtype, device=device)
+        return whole[box[0].start : box[0].stop].clone()
+
+    return piece
 
 
 @public("globaltensor.eye")

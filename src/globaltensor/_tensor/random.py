@@ -31,7 +31,7 @@ def reads_only_shape(op: Operator) -> bool:
 
 @contextmanager
 def drawing_alike(
-    name: str, device: torch.device, generator: torch.Generator | None
+    intent: Intent, device: torch.device, generator: torch.Generator | None
 ) -> Iterator[int]:
     """Give the generator the state that it has on rank 0, and yield a fingerprint of that state.
 
@@ -42,7 +42,6 @@ def drawing_alike(
         return
     world, generator = current_world(), generator or _default_generator(device)
     own = first = generator.get_state()
-    intent = Intent(name, "(random numbers)")
     digests = world.share(intent, fingerprint.of_data(own))
     if len(set(digests)) > 1:
         data = world.share(intent, None if world.rank else own.numpy().tobytes())[0]

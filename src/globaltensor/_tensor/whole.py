@@ -24,6 +24,7 @@ from globaltensor._torch_private import Operator, applying_lazy_bits, schema
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, everywhere, replicated
 from globaltensor._world.copy import copy
+from globaltensor._world.interface import Intent
 
 
 def run_whole(
@@ -48,7 +49,8 @@ def run_whole(
         for at, (tensor, state) in enumerate(zip(tensors, states, strict=True))
     ]
     args, kwargs = substitute(args, kwargs, wholes)
-    generator = drawing_alike(name, device, kwargs.get("generator")) if draws else nullcontext(0)
+    intent = Intent(name, "(random numbers)", origin)
+    generator = drawing_alike(intent, device, kwargs.get("generator")) if draws else nullcontext(0)
     with generator as seed, applying_lazy_bits():
         result = op(*args, **kwargs)
     origin = hash((origin, seed))

@@ -20,7 +20,10 @@ _INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return the exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = _parser().parse_args(arguments)
+    if arguments[: len(arguments) - len(options.args)][-2:] == [options.script, "--"]:
+        options.args.insert(0, "--")  # argparse drops it, but it is the script's
     try:
         return _BACKENDS[options.backend]([options.script, *options.args], options.ranks)
     except KeyboardInterrupt:

@@ -30,12 +30,6 @@ _GRACE_AFTER_FAILURE_S = 4.0
 _GRACE_AFTER_SIGNAL_S = 2.0
 
 
-def free_port() -> int:
-    """Return a loopback port that nothing listens on just now."""
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 @contextlib.contextmanager
 def loopback_store(port: int = 0) -> Iterator[int]:
     """Host the store at which ranks meet, and yield its port, by default a free one."""

@@ -12,7 +12,7 @@ from globaltensor._values.layout import Layout
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Spec:
-    """Compared by identity, which makes it a cheap cache key. Build it with :func:`spec`."""
+    """Compared by identity, which makes it a cheap cache key. Build it with :func:`spec_of`."""
 
     layout: Layout
     shape: Shape

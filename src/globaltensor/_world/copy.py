@@ -21,6 +21,8 @@ def copy(
             raise TypeError(f"copy works on tensors, not on {type(tensor).__name__}.")
         if getattr(tensor, "is_global", False):
             raise TypeError("copy works on local tensors. For a global one, use x.to(device).")
+    if not isinstance(device, str | torch.device):
+        raise TypeError(f'copy needs a device, such as "cpu", not {device!r}.')
     target = _resolve(torch.device(device))
     if src.is_meta and target.type != "meta":
         raise RuntimeError(f'A tensor on "meta" has no data to copy to {target}.')

@@ -1,5 +1,6 @@
 """Which world the calling code belongs to."""
 
+import inspect
 import threading
 from collections.abc import Iterable
 
@@ -39,6 +40,19 @@ _joining = threading.Lock()
 def current_world() -> World:
     """Return the calling rank's world."""
     return this_thread.world or baton_holder or _this_process or _join_job()
+
+
+def world_outside_imports() -> World:
+    """Simulated ranks share imported modules, so a rank kept in one would be wrong for the rest."""
+    world, frame = current_world(), inspect.currentframe()
+    while frame and world is baton_holder and world.size > 1:
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            raise RuntimeError(
+                "A module asks for its rank while it is imported, but simulated ranks share "
+                "imported modules. Ask inside a function, or use --backend processes."
+            )
+        frame = frame.f_back
+    return world
 
 
 def _join_job() -> World:

@@ -153,6 +153,10 @@ add_docstr(
         RuntimeError: If ``step`` is zero or leads away from ``end``.
         ValueError: If the :ref:`layout is wrong <factory-args>`.
 
+    Note:
+        Up to 32,768 numbers are exactly torch's. Of a longer sequence each rank computes only its
+        piece, in double precision, so the last digit may be rounded otherwise than in torch.
+
     Example:
         >>> import globaltensor as flow
         >>> x = flow.arange(10, 50, 10, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
@@ -177,6 +181,9 @@ add_docstr(
     Raises:
         RuntimeError: If ``steps`` is negative.
         ValueError: If the :ref:`layout is wrong <factory-args>`.
+
+    Note:
+        A long sequence is rounded as for :func:`arange`.
 
     Example:
         >>> import globaltensor as flow

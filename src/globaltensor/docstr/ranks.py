@@ -21,6 +21,9 @@ add_docstr(
     env.get_rank,
     """Return the number of the calling rank, from 0 to ``get_world_size() - 1``.
 
+    Raises:
+        RuntimeError: On simulated ranks, if a module calls this while it is imported.
+
     Example:
         >>> import globaltensor as flow
         >>> flow.env.get_rank()

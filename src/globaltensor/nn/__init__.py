@@ -1,6 +1,5 @@
 """``Module``, and torch's layers with its methods."""
 
-import sys as _sys
 from typing import Any as _Any
 
 import torch as _torch
@@ -10,9 +9,6 @@ from globaltensor._nn.layers import layer as _layer
 from globaltensor._nn.modules import Module
 
 __all__ = ["Module"]
-
-for _name in ("functional", "init"):  # for `import globaltensor.nn.functional as F`
-    _sys.modules[f"{__name__}.{_name}"] = getattr(_torch.nn, _name)
 
 
 def __getattr__(name: str) -> _Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from globaltensor._docstrings import Attachment, attachments
-from globaltensor._tools.gate.parsing import PROMPT, MalformedExampleError
+from globaltensor._tools.gate.parsing import PROMPT, MalformedExampleError, unquoted
 
 
 class Text(NamedTuple):
@@ -28,11 +28,12 @@ def read_page(path: Path, encoding: str = "utf-8") -> Text:
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
     try:
-        return Text(path.name, data.decode(encoding, "strict" if b">>>" in data else "replace"))
+        content = data.decode(encoding, "strict" if b">>>" in data else "replace")
     except UnicodeDecodeError as error:
         problem = f"This line is not {encoding}. Save the file as UTF-8, or set doctest_encoding."
         line = data.count(b"\n", 0, error.start) + 1
         raise MalformedExampleError(str(path), line, problem) from None
+    return Text(path.name, unquoted(content) if path.suffix.lower() == ".md" else content)
 
 
 class PythonFile:

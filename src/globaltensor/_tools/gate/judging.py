@@ -32,6 +32,8 @@ class Judge:
 
     def complaint(self, outcome: Outcome) -> str:
         """Return what is wrong with ``outcome``, or an empty string."""
+        if outcome.skipped is not None:
+            return ""
         if outcome.cut_short:
             return f"{outcome.cut_short}\n"
         example = self.transcript.examples[outcome.position]

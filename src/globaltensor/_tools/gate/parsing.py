@@ -16,7 +16,8 @@ BACKENDS = ("simulated", "processes")
 
 # Text from a web page may be indented with no-break spaces. Its examples must not go unseen.
 PROMPT = re.compile(r"^[ \t\xa0]*>>>", re.MULTILINE)
-_FENCE = re.compile(r"\s*(```+|~~~+)[^`]*$")
+_FENCE = re.compile(r"\s*(?:(?:[-*+]|\d+[.)])\s+)*(```+|~~~+)[^`]*$")
+_QUOTATION = re.compile(r"(?:^[ \t]*>(?:[ \t].*)?\r?(?:\n|\Z))+", re.MULTILINE)
 _MARKER = re.compile(r"#\s*(ranks|backend)\s*:(.*)\s*")
 _DIRECTIVES = re.compile(r"""#\s*doctest:([^\n'"]*)$""", re.MULTILINE)
 
@@ -72,6 +73,16 @@ def parse(text: str, path: str, prompt_lines: Sequence[int] | None = None) -> li
         except ValueError as error:
             raise MalformedExampleError(path, line, str(error)) from None
     return [transcript for transcript in transcripts if transcript.examples]
+
+
+def unquoted(markdown: str) -> str:
+    """Return the text without the marks of those block quotes that hold examples."""
+
+    def unquote(quotation: re.Match[str]) -> str:
+        inner = unquoted(re.sub(r"(?m)^[ \t]*> ?", "", quotation[0]))
+        return inner if PROMPT.search(inner) else quotation[0]
+
+    return _QUOTATION.sub(unquote, markdown)
 
 
 def rank_count(text: str) -> int:

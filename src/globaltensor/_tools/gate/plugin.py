@@ -76,7 +76,11 @@ class Gate:
         transcript = replace(transcript, examples=wanted)
         judge = Judge(transcript, transcript.ranks or self._world_size, self._flags, self._checker)
         try:
-            reports = judge.reports(self._run(judge, module, doctest_namespace))
+            outcomes = self._run(judge, module, doctest_namespace)
+            for outcome in outcomes:
+                if outcome.skipped is not None:
+                    pytest.skip(outcome.skipped)
+            reports = judge.reports(outcomes)
         except (OutOfStepError, PoolError) as error:
             reports = [f"{transcript.path}:{wanted[0].line}: {error}"]
         if reports:

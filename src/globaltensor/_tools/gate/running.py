@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
+import pytest
+
 from globaltensor._tools.gate.parsing import Example, Transcript
 from globaltensor._world.current import current_world
 from globaltensor._world.rank_state import seed_generators
@@ -29,6 +31,8 @@ class Outcome(NamedTuple):
     stack: str = ""
     cut_short: str = ""
     """Why the example never came to its end."""
+    skipped: str | None = None
+    """The reason, if the example called ``pytest.skip``."""
 
 
 def run_simulated(
@@ -58,6 +62,9 @@ def run_on_this_rank(transcript: Transcript, namespace: dict[str, Any]) -> Itera
             exception = stack = ""
             try:
                 exec(_compile(example, filename), namespace)
+            except pytest.skip.Exception as skip:
+                yield Outcome(rank, position, "", skipped=skip.msg or "")
+                return
             except (Exception, SystemExit) as error:
                 exception, stack = _describe(error, filename)
             yield Outcome(rank, position, _drain(stdout), exception, stack)

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from globaltensor._tools.gate.parsing import Transcript
 from globaltensor._tools.gate.running import run_on_this_rank
 from globaltensor._world.current import current_world
-from globaltensor._world.errors import OutOfStepError
+from globaltensor._world.errors import FINISHED, OutOfStepError
 from globaltensor._world.interface import Intent
 from globaltensor._world.output import LabelledStream
 from globaltensor._world.rank_state import RankState
@@ -94,7 +94,7 @@ def _wait_for_the_others() -> None:
     world.serial = 0
     while True:
         with contextlib.suppress(OutOfStepError):  # the rank that was waiting reports it
-            world.share(Intent("has finished its program"), None)
+            world.share(Intent(FINISHED), None)
             return
 
 
