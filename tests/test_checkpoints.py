@@ -79,6 +79,7 @@ def test_ranks_do_not_share_what_they_load(path):
     assert flow.simulate(program, 3) == [[0], [1], [2]]
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")
 def test_local_values_round_trip(path):
     values = [None, True, -(2**70), 0.5, 1j, "é", b"\xff", torch.int8, torch.device("cpu")]
     values += [torch.Size([2]), (1,), {2}, Counter({3: 2}), OrderedDict(b=1, a=2), {(1, 2): 3}]

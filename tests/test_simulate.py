@@ -229,7 +229,7 @@ def test_no_garbage_is_collected_while_a_rank_is_looked_at():
     places, usual = [], gc.get_threshold()
 
     def look(depth):  # each call has a new frame, which the look must allocate
-        watchdog.frame_of(threading.current_thread())
+        watchdog.position_of(threading.current_thread())
         return depth and look(depth - 1)
 
     gc.callbacks.append(lambda *_: places.append(sys._getframe(1).f_code.co_name))
@@ -239,7 +239,7 @@ def test_no_garbage_is_collected_while_a_rank_is_looked_at():
     finally:
         gc.set_threshold(*usual)
         gc.callbacks.pop()
-    assert "frame_of" not in places
+    assert not {"position_of", "user_line"} & set(places)
     assert gc.isenabled()
 
 

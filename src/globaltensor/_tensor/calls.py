@@ -152,7 +152,9 @@ def _backward(func: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any
         for output in outputs:
             if isinstance(output, GlobalTensor) and output.requires_grad:
                 keep_layout_of_gradient(output)
-    result = redispatch_function(func, types, args, kwargs)
+    # On a GPU, torch would run backward on a thread of its own, and not as this rank.
+    with torch.autograd.set_multithreading_enabled(False):
+        result = redispatch_function(func, types, args, kwargs)
     if func is not torch.autograd.grad:
         return result
     with without_subclass_functions():

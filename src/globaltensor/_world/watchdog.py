@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection
-from types import CodeType, FrameType
+from types import CodeType
 from typing import NamedTuple
 
 from globaltensor._world.errors import IF_ONLY_SLOW, user_line
@@ -74,21 +74,18 @@ def _acquires_lock(position: Position) -> bool:
     return current.opname == "BEFORE_WITH" or callee.argrepr.endswith(("acquire", "__enter__"))
 
 
-def frame_of(thread: threading.Thread | None) -> FrameType | None:
-    """Return the innermost frame of a thread, if it is running."""
-    # On Python 3.11, a garbage collection inside this call can deadlock the interpreter.
+def position_of(thread: threading.Thread | None) -> Position | None:
+    """Return where a thread is, if it is running."""
+    # On Python 3.11, a garbage collection while another thread's frames are being looked at can
+    # deadlock the interpreter, or let that thread leave the frames and so corrupt them.
     collects = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames().get(thread.ident) if thread and thread.ident else None
+        frame = sys._current_frames().get(thread.ident) if thread and thread.ident else None
+        return Position(frame.f_code, frame.f_lasti, user_line(frame)) if frame else None
     finally:
         if collects:
             gc.enable()
-
-
-def position_of(thread: threading.Thread | None) -> Position | None:
-    frame = frame_of(thread)
-    return Position(frame.f_code, frame.f_lasti, user_line(frame)) if frame else None
 
 
 def interrupt(thread: threading.Thread, error: type[BaseException]) -> None:

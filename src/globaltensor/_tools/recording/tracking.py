@@ -1,7 +1,7 @@
 """Follows a rank's tensors, to tell what each one is to the program. It keeps none alive."""
 
+import inspect
 import math
-import threading
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
@@ -22,7 +22,6 @@ from globaltensor._torch_private import (
     seeds_of_backward,
 )
 from globaltensor._values.spec import Spec
-from globaltensor._world.watchdog import frame_of
 
 ROLES = INPUT, WEIGHT, INPUT_GRAD, WEIGHT_GRAD = "input", "weight", "input_grad", "weight_grad"
 GRADIENTS = INPUT_GRAD, WEIGHT_GRAD
@@ -67,7 +66,6 @@ class Tracker:
         self._identities: WeakKeyDictionary[State, Identity] = WeakKeyDictionary()
         self._numbers = count()
         self._keys_by_number: dict[int, tuple[int, ...]] = {}
-        self._thread = threading.current_thread()
         self._backward_pass = -1
 
     def now(self) -> Moment:
@@ -123,16 +121,14 @@ class Tracker:
         return Identity(next(self._numbers), role, name)
 
     def _mark_seeds(self) -> None:
-        # On a GPU, backward has a thread of its own, while the one that called it waits.
-        for thread in (threading.current_thread(), self._thread):
-            frame = frame_of(thread)
-            while frame is not None and frame.f_code is not ENGINE_CALL:
-                frame = frame.f_back
-            for seed in seeds_of_backward(frame.f_locals) if frame else ():
-                if isinstance(seed, GlobalTensor):
-                    known = self._identities.get(seed._state) or self._new(INPUT)
-                    if known.role == INPUT:
-                        self._identities[seed._state] = known._replace(role=INPUT_GRAD)
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code is not ENGINE_CALL:
+            frame = frame.f_back
+        for seed in seeds_of_backward(frame.f_locals) if frame else ():
+            if isinstance(seed, GlobalTensor):
+                known = self._identities.get(seed._state) or self._new(INPUT)
+                if known.role == INPUT:
+                    self._identities[seed._state] = known._replace(role=INPUT_GRAD)
 
     def _accumulating(self, leaf: torch.Tensor) -> Moment:
         if not isinstance(leaf, GlobalTensor) or not leaf._state.spec.is_weight:
