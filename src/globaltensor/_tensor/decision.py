@@ -40,6 +40,9 @@ class Decision:
     is_fallback: bool
     reads_values: bool
     is_complex: bool
+    # In the commonest case no operand moves or is written, and there is one real result.
+    # Then these are the positions of the operands, if all are plain positional arguments.
+    simple_positions: Sequence[int] = ()
     _pieces: dict[int, Pieces] = field(default_factory=dict)
 
     def pieces(self, rank: int) -> Pieces:
@@ -99,7 +102,7 @@ def decide(
         outputs.append(spec_of(value if is_view else value.resolve_conj(), layout, is_weight))
         return outputs[-1]
 
-    return Decision(
+    decision = Decision(
         placement,
         inputs,
         [
@@ -115,6 +118,11 @@ def decide(
         reads_values=rule is None or rule.equation is not None,
         is_complex=any(x.dtype.is_complex or x.neg for x in (*inputs, *outputs)),
     )
+    positions = [at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+    stays = len(positions) == len(inputs) and wanted == [x.layout for x in inputs]
+    if stays and not written and not decision.is_complex and isinstance(decision.result, Spec):
+        decision.simple_positions = positions
+    return decision
 
 
 def _tensors(result: Any) -> Iterator[torch.Tensor]:

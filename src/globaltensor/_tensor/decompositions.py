@@ -94,7 +94,8 @@ def _mean(op: Operator, x: Any, dim: Any = None, keepdim: bool = False, dtype: A
     if not _is_split(x, dim) or not (dtype.is_floating_point or dtype.is_complex):
         return NotImplemented
     count = math.prod(x.shape[each] for each in named_dims(dim, x.ndim))
-    return (x.to(_precise(dtype)).sum(dim, keepdim) / count).to(dtype)
+    total = run(torch.ops.aten.sum.dim_IntList, x.to(_precise(dtype)), dim, keepdim)
+    return run(torch.ops.aten.div.Tensor, total, count).to(dtype)
 
 
 @_decomposes("var.correction std.correction var_mean.correction std_mean.correction")

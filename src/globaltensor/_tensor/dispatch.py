@@ -42,6 +42,8 @@ def _handler(op: Operator) -> Handler:
     by_rule = runner(op)
     if special is None:
         return by_rule
+    if op is torch.ops.aten.detach.default:  # autograd calls it often, and it reads no values
+        return lambda args, kwargs: special(op, *args)
 
     def handle(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with applying_lazy_bits():

@@ -26,6 +26,7 @@ from globaltensor._values.box import Shape
 from globaltensor._values.device import piece_device
 from globaltensor._values.spec import Spec, spec_of
 from globaltensor._world.current import current_world
+from globaltensor._world.interface import World
 
 _MOST_DECISIONS = 4096
 # Simulated ranks share these. With each goes a fingerprint of the arguments that are not tensors.
@@ -52,6 +53,10 @@ class Runner:
             return run_whole(self._op, args, kwargs, hash((digest, *marks)))
 
         world = current_world()
+        if decision.simple_positions and not observers:
+            result = self._run_simple(decision, world, args, kwargs, [digest, *marks])
+            if result is not None:
+                return result
         states = [x._state for x in tensors if type(x) is GlobalTensor and x._state.world is world]
         if len(states) < len(tensors):
             states = states_of(tensors, decision.placement)
@@ -82,6 +87,28 @@ class Runner:
                 world, Step(self._cause, states, decision.layouts, outputs, decision.is_fallback)
             )
         return result
+
+    def _run_simple(
+        self, decision: Decision, world: World, args: Any, kwargs: Any, marks: list[int]
+    ) -> GlobalTensor | None:
+        """Do the same in fewer steps, or return None on meeting anything unusual."""
+        mine, spec, local = decision.pieces(world.rank), decision.result, list(args)
+        if mine.is_idle or decision.kernel:
+            return None
+        for at in decision.simple_positions:
+            if type(args[at]) is not GlobalTensor or (state := args[at]._state).world is not world:
+                return None
+            local[at] = state.read()
+            marks.append(state.fingerprint())
+        try:
+            piece = self._op(*local, **kwargs)
+        except RuntimeError:
+            return None
+        if piece.shape != mine.output_shapes[0] or piece.dtype != spec.dtype:
+            return None
+        if decision.is_view:
+            return wrap_view(State(piece, spec, world, hash(tuple(marks)), args[0]._state), args[0])
+        return wrap(State(piece, spec, world, hash(tuple(marks))))
 
     def _scan(self, values: Any, key: list[Any], tensors: list[Any], marks: list[int]) -> None:
         for value in values:

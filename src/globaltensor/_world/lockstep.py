@@ -38,6 +38,9 @@ from globaltensor._world.rendezvous import Seat, Store, connect
 Parcels = Mapping[int, Sequence[torch.Tensor]]
 
 _LOOK_UP_EVERY_S = 0.05
+# A thread that carries the answer may be queued behind a busy rank until the scheduler's next
+# tick. Each time that a waiting rank falls asleep, its core looks for such a thread to run.
+_SHORT_NAP_S, _NAP_SHORTLY_FOR_S = 0.00005, 0.003
 _REPORT_AFTER_S = 0.2
 # How long a verdict waits for the reports of other ranks, to say what they were doing.
 _HEAR_OTHERS_S = 2.0
@@ -171,8 +174,9 @@ class Lockstep:
             while is_awaited(self._peers[rank]):
                 if (waited := time.monotonic() - began) > _REPORT_AFTER_S:
                     self._judge([r for r in ranks if is_awaited(self._peers[r])], waited)
+                nap = _SHORT_NAP_S if waited < _NAP_SHORTLY_FOR_S else _LOOK_UP_EVERY_S
                 with contextlib.suppress(Empty):
-                    self._hear(*self._inbox.get(timeout=_LOOK_UP_EVERY_S))
+                    self._hear(*self._inbox.get(timeout=nap))
 
     def _hear(self, rank: int, message: object) -> None:
         peer = self._peers[rank]
