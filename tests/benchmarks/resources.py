@@ -15,6 +15,7 @@ import torch
 import globaltensor as flow
 
 S0, S1, B, P = flow.sbp.split(0), flow.sbp.split(1), flow.sbp.broadcast, flow.sbp.partial_sum
+CONVERSIONS = {"S0->S1": (S0, S1), "P->S0": (P, S0)}
 
 
 def megabytes(field):
@@ -30,30 +31,27 @@ def median_seconds(work, repeats):
     return statistics.median([once() for _ in range(repeats)])
 
 
-def python(*args):
-    subprocess.run([sys.executable, *args], check=True)
-
-
-def conversions():
-    """Runs on two processes."""
+def conversion(name, side):
+    """Runs on two new processes: memory that an earlier conversion freed would hide the peak."""
     torch.set_num_threads(1)
-    everyone = flow.placement.all("cpu")
+    source, target = CONVERSIONS[name]
 
-    def measure(source, target, side):
-        Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-        idle = megabytes("VmRSS")
-        x = flow.ones(side // (2 if source == S0 else 1), side).to_global(everyone, source)
-        allowed = (x.to_local().nbytes + 2 * x.to_global(sbp=target).to_local().nbytes) / 2**20
-        seconds = median_seconds(lambda: x.to_global(sbp=target), 5)
-        peak = megabytes("VmHWM") - idle
-        return f"{seconds * 1e3:.0f} ms, peak {peak:.0f} MB (source + 2 targets: {allowed:.0f} MB)"
+    def made(side):
+        piece = flow.ones(side // (2 if source == S0 else 1), side)
+        return piece.to_global(flow.placement.all("cpu"), source)
 
-    for name, source, target in ("S0->S1", S0, S1), ("P->S0", P, S0):
-        measure(source, target, 64)
-        for side in (2048, 4096, 8192):
-            result = measure(source, target, side)
-            if flow.env.get_rank() == 0:
-                print(f"{name} of {side * side * 4 >> 20} MB: {result}")
+    made(64).to_global(sbp=target)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    idle = megabytes("VmRSS")
+    x = made(side)
+    target_bytes = x.to_global(sbp=target).to_local().nbytes
+    seconds = median_seconds(lambda: x.to_global(sbp=target), 9)
+    peak = megabytes("VmHWM") - idle
+    if flow.env.get_rank() == 0:
+        print(
+            f"{name} of {side * side * 4 >> 20} MB: {seconds * 1e3:.0f} ms, peak {peak:.0f} MB "
+            f"(source piece {x.to_local().nbytes >> 20} MB, target piece {target_bytes >> 20} MB)"
+        )
 
 
 def changing_shapes():
@@ -104,7 +102,10 @@ def import_seconds():
 
 
 def main():
-    python("-m", "globaltensor", "run", "--backend", "processes", "-n", "2", __file__)
+    launch = [sys.executable, "-m", "globaltensor", "run", "--backend", "processes", "-n", "2"]
+    for name in CONVERSIONS:
+        for side in "2048", "4096", "8192":
+            subprocess.run([*launch, __file__, name, side], check=True)
     print(f"import, beyond torch: {import_seconds():.2f} s")
     print(f"simulate on 2 ranks: {median_seconds(lambda: flow.simulate(int), 101) * 1e3:.1f} ms")
     seconds = median_seconds(lambda: flow.simulate(all_reduce, 1024), 3)
@@ -114,4 +115,4 @@ def main():
 
 
 if __name__ == "__main__":
-    conversions() if "RANK" in os.environ else main()
+    conversion(sys.argv[1], int(sys.argv[2])) if "RANK" in os.environ else main()
