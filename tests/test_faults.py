@@ -61,6 +61,10 @@ def different_numbers():
     (split() * (2.0 if is_last() else 3.0)).tolist()
 
 
+def numbers_that_python_hashes_alike():
+    (split() * (-2.0 if is_last() else -1.0)).to_global(sbp=B)
+
+
 def different_dtypes():
     join(X.double() if is_last() else X)
 
@@ -100,6 +104,7 @@ MISTAKES = {
     different_target_sbp: (OutOfStepError, "rank 0: .* to B .*rank {last}: .* to S1 "),
     conversions_in_different_order: (OutOfStepError, "the tensors do not"),
     different_numbers: (OutOfStepError, "the same numbers"),
+    numbers_that_python_hashes_alike: (OutOfStepError, "the same numbers"),
     different_dtypes: (ValueError, "rank 0: dtype torch.float32.*rank {last}: dtype torch.float64"),
     unbalanced_pieces: (ValueError, r"balanced.*rank {last}: shape \(12, 4\)"),
     different_other_dims: (ValueError, r"rank {last}: shape \(12, 3\).*split\(1\)"),

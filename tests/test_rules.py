@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from layouts import GRID, assert_same, on_ranks, plain, sbp_of, spread, traffic
+from torch.utils.flop_counter import FlopCounterMode
 
 import globaltensor as flow
 from globaltensor._rules.rule import Rule
@@ -176,6 +177,25 @@ def test_a_shortcut_on_one_rank_matches_the_dispatcher_on_another(function):
     x, y = spread(a, "S0"), spread(b, "B" if function is torch.matmul else "S0")
     x.requires_grad_(flow.env.get_rank() == 0)
     assert_same(function(x, y), function(a, b))
+
+
+@on_ranks(2)
+def test_a_dispatch_mode_sees_a_first_call_once():
+    a, b = torch.ones(13, 17), torch.ones(17, 19)
+    counts = []
+    for x, y in (a, b), (spread(a, "S0"), spread(b, "B")):
+        with FlopCounterMode(display=False) as counter:
+            x @ y
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
+
+
+@on_ranks(2)
+def test_a_number_that_fails_does_not_change_the_layout_for_others():
+    x = spread(torch.arange(23, dtype=torch.int32), "S0")
+    with pytest.raises(RuntimeError, match="overflow"):
+        x.masked_fill(x > 3, 1e30)
+    assert sbp_of(x.masked_fill(x > 3, 2.0)) == "S0"
 
 
 @on_ranks(3)

@@ -202,6 +202,43 @@ def test_inference_mode(parallelism):
     compare(program, parallelism)
 
 
+VIEWS = {
+    "detach": lambda x: x.detach(),
+    "transpose": lambda x: x.t(),
+    "row": lambda x: x[1],
+    "chunk": lambda x: x.chunk(2)[1],
+    "as_strided": lambda x: x.as_strided((2, 2), (1, 3)),
+    "in place": lambda x: x.unsqueeze_(0),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("base_is_inference", [False, True])
+@pytest.mark.parametrize("viewed_in_inference", [False, True])
+@on_ranks(2)
+def test_views_across_inference_mode(view, base_is_inference, viewed_in_inference):
+    def program(x):
+        with torch.inference_mode(base_is_inference):
+            base = x * 2
+        with torch.inference_mode(viewed_in_inference or view == "in place"):
+            part = VIEWS[view](base)
+        with torch.inference_mode(base_is_inference):
+            base.add_(1)
+        return [part + part, base.is_inference(), part.is_inference()]
+
+    whole = torch.arange(16.0).view(4, 4)
+    assert_same(program(spread(whole, "S0")), program(whole))
+
+
+@on_ranks(2)
+def test_conversions_that_share_memory_keep_an_inference_tensor_out_of_backward():
+    with torch.inference_mode():
+        local, x = flow.ones(2), flow.ones(4, **on("S0"))
+    for alias in local.to_global(**on("S0")), x.to_local():
+        with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+            alias * torch.ones_like(alias, requires_grad=True)
+
+
 @every_parallelism
 def test_deepcopy_is_independent(parallelism):
     def program(model, place):

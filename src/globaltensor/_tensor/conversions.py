@@ -182,7 +182,10 @@ def _assembled(
     local: torch.Tensor, spec: Spec, origin: int, copy: bool, requires_grad: bool
 ) -> GlobalTensor:
     if not requires_grad:
-        return _from_pieces(local, spec, origin, copy)
+        if copy or local.is_inference() == torch.is_inference_mode_enabled():
+            return _from_pieces(local, spec, origin, copy)
+        with torch.inference_mode(local.is_inference()):  # as for a view
+            return _from_pieces(local, spec, origin, copy)
     # Every rank must take part in backward, also one whose own tensor needs no gradient.
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     return _FromPieces.apply(local, anchor, spec, origin, copy)  # type: ignore[no-any-return]

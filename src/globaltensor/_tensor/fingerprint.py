@@ -13,7 +13,7 @@ def of_text(text: str) -> int:
 
 
 def of_number(number: complex) -> int:
-    return hash(number) if number == number else 1  # a NaN hashes by its address
+    return of_text(repr(number))  # Python hashes -1.0 and -2.0 alike, and a NaN by its address
 
 
 def of_data(tensor: torch.Tensor) -> int:

@@ -118,7 +118,8 @@ def _as_strided(
         )
     mirror = root.mirror(layout, cause)
     if state.world.rank in layout.ranks:
-        laid_out = mirror.piece.new_empty_strided(root.spec.shape, root.spec.stride)
+        with torch.inference_mode(False):  # like every mirror
+            laid_out = mirror.piece.new_empty_strided(root.spec.shape, root.spec.stride)
         mirror.piece = laid_out.copy_(mirror.piece)
         piece = mirror.piece.as_strided(size, stride, like.storage_offset())
         set_lazy_bits(piece, state.spec.conj, state.spec.neg)

@@ -103,7 +103,9 @@ class Runner:
         try:
             piece = self._op(*local, **kwargs)
         except RuntimeError:
-            return None
+            if decision.is_view:
+                return None
+            raise
         if piece.shape != mine.output_shapes[0] or piece.dtype != spec.dtype:
             return None
         if decision.is_view:
@@ -140,9 +142,12 @@ class Runner:
             specs = [state.spec for state in states_of(tensors, placement)]
             with applying_lazy_bits():
                 decision = decide(op, args, kwargs, specs, placement, written)
-        if len(_decisions) >= _MOST_DECISIONS:
-            del _decisions[next(iter(_decisions))]
-        found = _decisions[tuple(key)] = decision, self.digest(key[2:])
+        found = decision, self.digest(key[2:])
+        # A float that the key leaves out may be the reason why there is no decision.
+        if decision is not None or not self._ignores_floats:
+            if len(_decisions) >= _MOST_DECISIONS:
+                del _decisions[next(iter(_decisions))]
+            _decisions[tuple(key)] = found
         return found
 
     def digest(self, key: list[Any]) -> int:

@@ -43,20 +43,21 @@ def binary(func: Any, a: Any, b: Any) -> GlobalTensor | None:
     if type(a) is not GlobalTensor or type(b) is not GlobalTensor or observers:
         return None
     first, second, world = a._state, b._state, current_world()
-    known = _outcome(func, first.spec, second.spec, world.rank)
-    if known is None or first.world is not world or second.world is not world:
+    if first.world is not world or second.world is not world:
         return None
-    spec, digest, device_type = known
     with without_subclass_functions():
         needs_grad = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-    if needs_grad or dispatcher_has_work(device_type):
+    if needs_grad or dispatcher_has_work(first.spec.layout.placement.type):
         return None
+    if (known := _outcome(func, first.spec, second.spec, world.rank)) is None:
+        return None
+    spec, digest = known
     origin = hash((digest, first.fingerprint(), second.fingerprint()))
     return wrap(State(func(first.read(), second.read()), spec, world, origin))
 
 
 @lru_cache(maxsize=1024)
-def _outcome(func: Any, first: Spec, second: Spec, rank: int) -> tuple[Spec, int, str] | None:
+def _outcome(func: Any, first: Spec, second: Spec, rank: int) -> tuple[Spec, int] | None:
     op, placement = BINARY[func], first.layout.placement
     inputs = [first, second]
     decision = decide(op, [spec.meta() for spec in inputs], {}, inputs, placement, written=[])
@@ -65,4 +66,4 @@ def _outcome(func: Any, first: Spec, second: Spec, rank: int) -> tuple[Spec, int
     # Torch may resolve a lazy conjugation first, which is another operator.
     if decision.layouts != [first.layout, second.layout] or any(x.conj or x.neg for x in inputs):
         return None
-    return decision.result, runner(op).digest([]), placement.type
+    return decision.result, runner(op).digest([])

@@ -114,8 +114,9 @@ class State:
     def mirror(self, layout: Layout, cause: Cause) -> "State":
         """Return a copy under ``layout`` that acts as the same memory."""
         piece = self.copy_as(layout, cause)
-        if self.spec.conj or self.spec.neg:
-            resolved, piece = piece, torch.empty_like(piece)
+        if self.spec.conj or self.spec.neg or piece.is_inference():
+            with torch.inference_mode(False):  # a refresh may come after that mode has ended
+                resolved, piece = piece, torch.empty_like(piece)
             set_lazy_bits(piece, self.spec.conj, self.spec.neg)
             piece.copy_(resolved)
         mirror = State(piece, self.spec.on(layout), self.world, self.origin)

@@ -187,7 +187,7 @@ class GlobalTensor(Tensor):
         if name == "data":
             if not isinstance(value, GlobalTensor):
                 raise RuntimeError("The data of a global tensor must be global. Use to_global.")
-            return rebind(self, state_of(value))
+            return rebind(self, state_of(value), value)
         super().__setattr__(name, value)
         if name == "_is_param":  # how torch.nn.Parameter marks a tensor subclass
             self._state = self._state.alias(self._state.spec.as_weight())
@@ -237,16 +237,16 @@ def wrap(state: State) -> GlobalTensor:
 
 
 def wrap_view(state: State, base: torch.Tensor) -> GlobalTensor:
-    if not torch.is_inference_mode_enabled():
+    if base.is_inference() == torch.is_inference_mode_enabled():
         return wrap(state)
     with torch.inference_mode(base.is_inference()):  # a view is an inference tensor if its base is
         return wrap(state)
 
 
-def rebind(tensor: GlobalTensor, state: State) -> None:
-    """Make an existing tensor stand for ``state``."""
+def rebind(tensor: GlobalTensor, state: State, base: GlobalTensor | None = None) -> None:
+    """Make an existing tensor stand for ``state``, which is its own memory or that of ``base``."""
     with without_torch_function():
-        set_data(tensor, wrap(state))
+        set_data(tensor, wrap_view(state, tensor if base is None else base))
     tensor._state = state.alias(state.spec.as_weight()) if tensor._state.spec.is_weight else state
 
 
