@@ -1,6 +1,6 @@
 """Measure memory, growth with size, and start-up times. Linux only, as it reads /proc."""
 
-import os
+import argparse
 import random
 import re
 import statistics
@@ -101,11 +101,11 @@ def import_seconds():
     )
 
 
-def main():
+def measure_all():
     launch = [sys.executable, "-m", "globaltensor", "run", "--backend", "processes", "-n", "2"]
     for name in CONVERSIONS:
         for side in "2048", "4096", "8192":
-            subprocess.run([*launch, __file__, name, side], check=True)
+            subprocess.run([*launch, __file__, "--conversion", name, side], check=True)
     print(f"import, beyond torch: {import_seconds():.2f} s")
     print(f"simulate on 2 ranks: {median_seconds(lambda: flow.simulate(int), 101) * 1e3:.1f} ms")
     seconds = median_seconds(lambda: flow.simulate(all_reduce, 1024), 3)
@@ -114,5 +114,14 @@ def main():
     print(f"MB after every 2,000 steps with changing shapes: {flow.simulate(changing_shapes)[0]}")
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--conversion", nargs=2, help=argparse.SUPPRESS)  # how ranks are started
+    if chosen := parser.parse_args().conversion:
+        conversion(chosen[0], int(chosen[1]))
+    else:
+        measure_all()
+
+
 if __name__ == "__main__":
-    conversion(sys.argv[1], int(sys.argv[2])) if "RANK" in os.environ else main()
+    main()

@@ -127,15 +127,21 @@ def gigabytes(count):
     return f"{count / 1e9:,.2f} GB"
 
 
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
 def grid_of(text):
-    rows, columns = map(int, text.split("x"))
+    rows, columns = map(positive, text.split("x"))
     return rows, columns
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--grids", type=grid_of, nargs="+", default=[(8, 8)], metavar="ROWSxCOLS")
-    parser.add_argument("--layers", type=int, default=Sizes().layers)
+    parser.add_argument("--layers", type=positive, default=Sizes().layers)
     options = parser.parse_args()
     for grid in options.grids:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import tensor as dtensor
@@ -33,6 +34,9 @@ class Ours:
 
     def finish(self, x):
         return x.to_local()
+
+    def mean(self, x, sbp):
+        return x.mean()
 
     def sum_gradient(self, weight):
         """Backward has done that."""
@@ -65,6 +69,10 @@ class ByHand:
             total = x if x.requires_grad else x.clone()
             dist.all_reduce(total.data)
             return total
+        if target == "B" and x.nbytes < 2**16:  # only when small does it beat sending directly
+            result = x.new_empty(2 * len(x), x.shape[1])
+            dist.all_gather_single(result, x)
+            return result
         parts = [x, x] if target == "B" else x.chunk(2, int(target[1]))
         rows, columns = parts[rank].shape
         result = x.new_empty(rows * (1 if source == "P" else 2), columns)
@@ -79,6 +87,9 @@ class ByHand:
     def finish(self, x):
         return x
 
+    def mean(self, x, sbp):
+        return x.mean() if sbp == "B" else x.mean() / 2
+
     def sum_gradient(self, weight):
         dist.all_reduce(weight.grad)
 
@@ -90,9 +101,9 @@ def made(peer, rows, columns, sbp):
     return peer.from_piece(piece.contiguous(), sbp)
 
 
-def operator(function, second):
+def operator(function, second="S0", requires_grad=False):
     def prepare(peer):
-        a, b = made(peer, 16, 16, "S0"), made(peer, 16, 16, second)
+        a, b = made(peer, 16, 16, "S0").requires_grad_(requires_grad), made(peer, 16, 16, second)
         return lambda: function(a, b)
 
     return prepare
@@ -101,8 +112,13 @@ def operator(function, second):
 def conversion(source, target, side):
     def prepare(peer):
         x = made(peer, side, side, source)
-        # Reading an element waits for a transfer that is still under way.
-        return lambda: peer.finish(peer.convert(x, source, target))[0, 0].item()
+
+        def convert():
+            y = peer.convert(x, source, target)
+            peer.finish(y)[0, 0].item()  # waits for a transfer that is still under way
+            return y
+
+        return convert
 
     return prepare
 
@@ -112,16 +128,17 @@ def training(sbp, batch, width):
         x = made(peer, batch, width, sbp[0])
         up = torch.nn.Parameter(made(peer, width, 4 * width, sbp[1]))
         down = torch.nn.Parameter(made(peer, 4 * width, width, sbp[2]))
-        optimizer = torch.optim.SGD([up, down], lr=1e-3)
+        optimizer = torch.optim.SGD([up, down], lr=0.1)
 
         def step():
             y = torch.matmul(torch.matmul(x, up).relu(), down)
             y = peer.convert(y, "P", "B") if sbp == TENSOR else y
-            (y * y).mean().backward()
+            peer.mean(y * y, sbp[0]).backward()
             for weight in (up, down) if sbp == DATA else ():
                 peer.sum_gradient(weight)
             optimizer.step()
             optimizer.zero_grad()
+            return up
 
         return step
 
@@ -131,8 +148,11 @@ def training(sbp, batch, width):
 DATA, TENSOR = ("S0", "B", "B"), ("B", "S1", "S0")
 # Each has a way to prepare it, and the number of calls in one timing.
 WORKLOADS = {
-    "add 16x16": (operator(lambda a, b: a + b, "S0"), 2000),
+    "add 16x16": (operator(lambda a, b: a + b), 2000),
     "matmul 16x16": (operator(torch.matmul, "B"), 2000),
+    "relu 16x16": (operator(lambda a, b: a.relu()), 2000),
+    "add 16x16, with a gradient": (operator(lambda a, b: a + b, requires_grad=True), 2000),
+    "add 16x16, in place": (operator(lambda a, b: a.add_(b)), 2000),
     "S0->B 1 KB": (conversion("S0", "B", 16), 100),
     "S0->B 16 MB": (conversion("S0", "B", 2048), 4),
     "P->B 16 MB": (conversion("P", "B", 2048), 4),
@@ -153,6 +173,12 @@ def seconds(work, calls):
     return (time.perf_counter() - start) / calls
 
 
+def check_agreement(peers, works):
+    pieces = [peer.finish(work()).tolist() for peer, work in zip(peers, works, strict=True)]
+    for piece in pieces[1:]:
+        np.testing.assert_allclose(piece, pieces[0], rtol=1e-6, atol=1e-8)
+
+
 def ratio(ours, theirs):
     low, middle, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)])
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
@@ -167,13 +193,14 @@ def run_rank(rounds, keyword):
     for name, (prepare, calls) in WORKLOADS.items():
         if keyword in name:
             works = [prepare(peer) for peer in peers]
+            check_agreement(peers, works)
             timings = [[seconds(work, calls) for work in works] for _ in range(rounds + 1)]
             ours, *others = by_peer = list(zip(*timings[1:], strict=True))  # one round warms up
             medians = [f"{statistics.median(times) * 1e6:.1f}" for times in by_peer]
             lines.append([name, *medians, *(ratio(ours, theirs) for theirs in others)])
     if dist.get_rank() == 0:
         for name, *cells in lines:
-            print(f"{name:28}" + "".join(f"{cell:>18}" for cell in cells))
+            print(f"{name:28}" + "".join(f"{cell:>20}" for cell in cells))
     dist.destroy_process_group()
 
 
@@ -182,6 +209,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("-k", default="", metavar="TEXT", help="only workloads with this text")
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("quartiles need at least 2 rounds")
+    if not any(options.k in name for name in WORKLOADS):
+        parser.error(f"no workload matches {options.k!r}; there are: {'; '.join(WORKLOADS)}")
     if "RANK" in os.environ:
         return run_rank(options.rounds, options.k)
     launch = ["-m", "globaltensor", "run", "--backend", "processes", "-n", "2"]
