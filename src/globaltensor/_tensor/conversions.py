@@ -1,5 +1,6 @@
 """``to_global`` and ``to_local``, and their gradients."""
 
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from globaltensor._tensor.assembly import (
 from globaltensor._tensor.events import Cause, Step, observers, report
 from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.state import Borrowed, State
-from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of, wrap
+from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of, viewing, wrap
 from globaltensor._torch_private import alias_versioned_with, without_torch_function
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import (
@@ -182,9 +183,7 @@ def _assembled(
     local: torch.Tensor, spec: Spec, origin: int, copy: bool, requires_grad: bool
 ) -> GlobalTensor:
     if not requires_grad:
-        if copy or local.is_inference() == torch.is_inference_mode_enabled():
-            return _from_pieces(local, spec, origin, copy)
-        with torch.inference_mode(local.is_inference()):  # as for a view
+        with nullcontext() if copy else viewing(local):
             return _from_pieces(local, spec, origin, copy)
     # Every rank must take part in backward, also one whose own tensor needs no gradient.
     anchor = torch.empty(0, device="cpu", requires_grad=True)

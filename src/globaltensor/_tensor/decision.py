@@ -40,8 +40,8 @@ class Decision:
     is_fallback: bool
     reads_values: bool
     is_complex: bool
-    # In the commonest case no operand moves or is written, and there is one real result.
-    # Then these are the positions of the operands, if all are plain positional arguments.
+    # In the commonest case no operand moves or is written, and the operator itself gives one real
+    # result. Then these are the positions of the operands, if all are plain positional arguments.
     simple_positions: Sequence[int] = ()
     _pieces: dict[int, Pieces] = field(default_factory=dict)
 
@@ -120,7 +120,8 @@ def decide(
     )
     positions = [at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
     stays = len(positions) == len(inputs) and wanted == [x.layout for x in inputs]
-    if stays and not written and not decision.is_complex and isinstance(decision.result, Spec):
+    is_unusual = written or decision.kernel or decision.is_complex
+    if stays and not is_unusual and isinstance(decision.result, Spec):
         decision.simple_positions = positions
     return decision
 

@@ -93,7 +93,7 @@ class Runner:
     ) -> GlobalTensor | None:
         """Do the same in fewer steps, or return None on meeting anything unusual."""
         mine, spec, local = decision.pieces(world.rank), decision.result, list(args)
-        if mine.is_idle or decision.kernel:
+        if mine.is_idle:
             return None
         for at in decision.simple_positions:
             if type(args[at]) is not GlobalTensor or (state := args[at]._state).world is not world:

@@ -1,6 +1,7 @@
 """The class of local tensors, and its subclass for global ones."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any, NoReturn, Self
 
@@ -236,10 +237,15 @@ def wrap(state: State) -> GlobalTensor:
     return tensor
 
 
-def wrap_view(state: State, base: torch.Tensor) -> GlobalTensor:
+def viewing(base: torch.Tensor) -> AbstractContextManager[None]:
+    """Return the mode in which to make a view: it is an inference tensor only if its base is."""
     if base.is_inference() == torch.is_inference_mode_enabled():
-        return wrap(state)
-    with torch.inference_mode(base.is_inference()):  # a view is an inference tensor if its base is
+        return nullcontext()
+    return torch.inference_mode(base.is_inference())
+
+
+def wrap_view(state: State, base: torch.Tensor) -> GlobalTensor:
+    with viewing(base):
         return wrap(state)
 
 
