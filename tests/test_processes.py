@@ -157,6 +157,25 @@ def test_forked_child_cannot_communicate_and_does_no_harm():
     assert processes(communicate_in_a_child) == [(0, 3)] * 2
 
 
+def profile_exchanges(all_threads):
+    x = flow.ones(2, FRAME_BYTES, placement=flow.placement.all("cpu"), sbp=S(0))
+    config = torch.profiler._ExperimentalConfig(profile_all_threads=all_threads)
+    names = set()
+    for _ in range(3):
+        with torch.profiler.profile(experimental_config=config) as profile:
+            assert (total(), x.numpy().sum()) == (3, x.numel())
+            torch.ones(1).cos()
+        names |= {event.key for event in profile.key_averages()}
+    return names
+
+
+@pytest.mark.parametrize("all_threads", [False, True])
+def test_profiler_sees_operators_but_no_transfer_that_could_outlast_it(all_threads):
+    for names in results(processes(partial(profile_exchanges, all_threads))):
+        assert "aten::cos" in names
+        assert not [name for name in names if name.startswith("gloo")]
+
+
 def only_rank_0_joins(flag):
     if os.environ["RANK"] != "0":
         return wait_until(flag.exists)

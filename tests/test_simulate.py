@@ -296,3 +296,13 @@ def test_the_script_gets_its_arguments_as_they_are(given, tmp_path, capsys, monk
     script.write_text("import sys; print(sys.argv[1:])")
     assert cli.main(["run", "-n", "1", str(script), *given]) == 0
     assert capsys.readouterr().out == f"[rank 0] {given}\n"
+
+
+def test_communicating_under_the_profiler_is_refused():
+    def program():
+        x = flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+        with torch.profiler.profile(), pytest.raises(RuntimeError, match="only one profiler"):
+            x.tolist()
+        return x.tolist()
+
+    assert flow.simulate(program) == [[1, 1]] * 2

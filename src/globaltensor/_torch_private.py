@@ -139,6 +139,20 @@ def dispatcher_has_work(device_type: str) -> bool:
     )
 
 
+@contextmanager
+def hidden_from_profiler() -> Iterator[None]:
+    """Keep torch's profiler from recording what the calling thread starts."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
+def is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
 def registered_tensors(module: torch.nn.Module) -> list[dict[str, Any]]:
     """Return the dicts that hold a module's own parameters and buffers, ties and None included."""
     return [module._parameters, module._buffers]

@@ -2,6 +2,9 @@
 
 A wait in gloo cannot be interrupted, and may never end if the peer dies. So only background
 threads wait there, and they report to an inbox, on which a rank can wait and still see Ctrl-C.
+
+Sends and receives here outlast the calls that start them. They are hidden from torch's profiler,
+which writes to freed memory when one ends after the profile has.
 """
 
 import contextlib
@@ -17,6 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from globaltensor._torch_private import hidden_from_profiler
 from globaltensor._world.rendezvous import Group
 
 # gloo aborts on a message that is longer than its buffer, but accepts a shorter one.
@@ -59,7 +63,7 @@ class Link:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         data = _as_tensor(bytearray(_LENGTH.pack(len(body))) + body)
         frames = data.split(FRAME_BYTES) if data.nbytes > FRAME_BYTES else [data]
-        with self._sending, contextlib.suppress(RuntimeError):
+        with self._sending, hidden_from_profiler(), contextlib.suppress(RuntimeError):
             if self._hung_up:
                 return
             self._hung_up = isinstance(message, Gone)
@@ -87,11 +91,12 @@ class Link:
 
     def cut(self) -> None:
         """Wake the threads that wait on this group: gloo disconnects when a wait expires."""
-        with contextlib.suppress(RuntimeError):
+        with hidden_from_profiler(), contextlib.suppress(RuntimeError):
             never = self._group.recv([_as_tensor(bytearray(1))], self._peer, _SPARE_TAG)
             never.wait(timedelta(milliseconds=1))
 
     def _in_background(self, job: Callable[[], None]) -> threading.Thread:
+        job = hidden_from_profiler()(job)
         thread = threading.Thread(target=job, name=f"link to rank {self._peer}", daemon=True)
         thread.start()
         return thread

@@ -20,6 +20,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from globaltensor._naming import public
+from globaltensor._torch_private import is_profiling
 from globaltensor._world import current
 from globaltensor._world.errors import (
     FINISHED,
@@ -169,6 +170,11 @@ class _Simulation:
     ) -> Result:
         """Pause ``rank`` until every member has come with the same intent. The last combines."""
         self._stop_if_over()
+        if is_profiling() and len(members) > 1:  # torch crashes if the next rank profiles too
+            raise RuntimeError(
+                "Simulated ranks cannot communicate while torch's profiler runs, as a process has "
+                "only one profiler. Use --backend processes, or record() to see what is sent."
+            )
         meeting = self._meetings.setdefault((intent, members), _Meeting())
         if len(meeting.brought) + 1 == len(members):
             meeting.result = combine([meeting.brought.get(member, brought) for member in members])
