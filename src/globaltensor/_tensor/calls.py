@@ -39,7 +39,7 @@ trust = _Trust()
 
 def call(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func in BINARY and len(args) == 2 and not kwargs:
-        if (result := binary(func, *args)) is not None:
+        if (result := binary(func, args[0], args[1])) is not None:
             return result
     elif func in QUERIES:
         with without_subclass_functions():
