@@ -301,7 +301,7 @@ def test_the_script_gets_its_arguments_as_they_are(given, tmp_path, capsys, monk
 def test_communicating_under_the_profiler_is_refused():
     def program():
         x = flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
-        with torch.profiler.profile(), pytest.raises(RuntimeError, match="only one profiler"):
+        with torch.profiler.profile(), pytest.raises(RuntimeError, match="profiler runs"):
             x.tolist()
         return x.tolist()
 

@@ -141,7 +141,10 @@ def dispatcher_has_work(device_type: str) -> bool:
 
 @contextmanager
 def hidden_from_profiler() -> Iterator[None]:
-    """Keep torch's profiler from recording what the calling thread starts."""
+    """Keep torch's profiler from recording what the calling thread starts.
+
+    Torch does not tell whether recording was on, so it is always on afterwards. Blocks do not nest.
+    """
     torch._C._autograd._enable_record_function(False)
     try:
         yield

@@ -4,7 +4,7 @@ A wait in gloo cannot be interrupted, and may never end if the peer dies. So onl
 threads wait there, and they report to an inbox, on which a rank can wait and still see Ctrl-C.
 
 Sends and receives here outlast the calls that start them. They are hidden from torch's profiler,
-which writes to freed memory when one ends after the profile has.
+which writes to freed memory if a transfer ends after the profile does.
 """
 
 import contextlib
@@ -96,7 +96,7 @@ class Link:
             never.wait(timedelta(milliseconds=1))
 
     def _in_background(self, job: Callable[[], None]) -> threading.Thread:
-        job = hidden_from_profiler()(job)
+        job = hidden_from_profiler()(job)  # a profiler can watch all threads
         thread = threading.Thread(target=job, name=f"link to rank {self._peer}", daemon=True)
         thread.start()
         return thread

@@ -170,10 +170,10 @@ class _Simulation:
     ) -> Result:
         """Pause ``rank`` until every member has come with the same intent. The last combines."""
         self._stop_if_over()
-        if is_profiling() and len(members) > 1:  # torch crashes if the next rank profiles too
+        if is_profiling() and len(members) > 1:
             raise RuntimeError(
-                "Simulated ranks cannot communicate while torch's profiler runs, as a process has "
-                "only one profiler. Use --backend processes, or record() to see what is sent."
+                "Simulated ranks cannot communicate while torch's profiler runs, as torch crashes "
+                "if another rank starts one too. Use --backend processes, or globaltensor.record()."
             )
         meeting = self._meetings.setdefault((intent, members), _Meeting())
         if len(meeting.brought) + 1 == len(members):
