@@ -11,16 +11,13 @@ RANK = ">>> import globaltensor as flow\n>>> flow.env.get_rank()\n[rank 0] 0\n[r
 
 
 def gate(pytester, *arguments):
-    return pytester.runpytest("--doctest-ranks=2", *arguments)
+    # No summary: under CI=true or -vv, pytest repeats every report in it.
+    return pytester.runpytest("--doctest-ranks=2", "-rN", *arguments)
 
 
 def failures(result):
     """Return the place of each failure."""
-    return [line.partition(": failed on")[0] for line in result.outlines if is_heading(line)]
-
-
-def is_heading(line):
-    return ": failed on " in line and not line.startswith("FAILED")
+    return [line.partition(": failed on")[0] for line in result.outlines if ": failed on " in line]
 
 
 def test_without_the_flag_nothing_is_collected_or_imported(pytester):
@@ -93,7 +90,7 @@ def test_failures_in_docstrings_have_their_real_lines(pytester):
     result = gate(pytester)
     result.assert_outcomes(failed=4)
     assert failures(result) == wrong_lines(path)
-    result.stdout.fnmatch_lines(["FAILED module.py::Box.size *"])
+    result.stdout.fnmatch_lines(["*_ [[]doctest[]] Box.size _*"])
 
 
 def test_attached_docstrings_are_found_where_they_are_written(pytester):
