@@ -11,13 +11,14 @@ RANK = ">>> import globaltensor as flow\n>>> flow.env.get_rank()\n[rank 0] 0\n[r
 
 
 def gate(pytester, *arguments):
-    # No summary: under CI=true or -vv, pytest repeats every report in it.
-    return pytester.runpytest("--doctest-ranks=2", "-rN", *arguments)
+    return pytester.runpytest("--doctest-ranks=2", *arguments)
 
 
 def failures(result):
     """Return the place of each failure."""
-    return [line.partition(": failed on")[0] for line in result.outlines if ": failed on " in line]
+    # Under CI=true or -vv, pytest repeats every report in its summary.
+    reports = result.stdout.str().partition("short test summary info")[0].splitlines()
+    return [line.partition(": failed on")[0] for line in reports if ": failed on " in line]
 
 
 def test_without_the_flag_nothing_is_collected_or_imported(pytester):
@@ -90,7 +91,7 @@ def test_failures_in_docstrings_have_their_real_lines(pytester):
     result = gate(pytester)
     result.assert_outcomes(failed=4)
     assert failures(result) == wrong_lines(path)
-    result.stdout.fnmatch_lines(["*_ [[]doctest[]] Box.size _*"])
+    result.stdout.fnmatch_lines(["FAILED module.py::Box.size *"])
 
 
 def test_attached_docstrings_are_found_where_they_are_written(pytester):
