@@ -18,7 +18,7 @@ extensions = [
     "sphinx.ext.viewcode",
     "sphinx_autodoc_typehints",
     "sphinx_copybutton",
-    "globaltensor._tools.pictures.sphinx",
+    "globaltensor._sphinx.pictures",
     "globaltensor._tools.signatures",
     "entries",
     "example_runs",

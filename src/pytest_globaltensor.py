@@ -30,7 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("doctest_ranks") is not None:
-        from globaltensor._tools.gate.plugin import Gate
+        from globaltensor._gate.plugin import Gate
 
         config.pluginmanager.register(Gate(config), "globaltensor-gate")
     elif config.getoption("doctest_backend") is not None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import globaltensor as flow
-from globaltensor._tools.launch import loopback_job
+from globaltensor._launch.processes import loopback_job
 
 HUNG_AFTER_S = 120
 

@@ -15,7 +15,7 @@ import nbformat
 import pytest
 from backends import processes, results
 
-from globaltensor._tools.cli import main
+from globaltensor._launch.cli import main
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 RANKS = 4

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import globaltensor as flow
-from globaltensor._tools.gate.judging import Judge
-from globaltensor._tools.gate.parsing import MalformedExampleError, parse
-from globaltensor._tools.gate.running import run_on_this_rank, run_simulated
+from globaltensor._gate.judging import Judge
+from globaltensor._gate.parsing import MalformedExampleError, parse
+from globaltensor._gate.running import run_on_this_rank, run_simulated
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 # pytester forgets the modules that a run imports, and torch cannot be imported twice.
-import globaltensor._tools.gate.plugin  # noqa: F401
+import globaltensor._gate.plugin  # noqa: F401
 
 RANK = ">>> import globaltensor as flow\n>>> flow.env.get_rank()\n[rank 0] 0\n[rank 1] 1\n"
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 # pytester forgets the modules that a run imports, and torch cannot be imported twice.
-import globaltensor._tools.gate.plugin  # noqa: F401
+import globaltensor._gate.plugin  # noqa: F401
 
 PRELUDE = """\
 >>> import os, pathlib, torch, torch.distributed as dist, globaltensor as flow

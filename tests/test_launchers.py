@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from backends import HUNG_AFTER_S
 
-from globaltensor._tools.cli import main
-from globaltensor._tools.launch import LOOPBACK_ONLY, job_status, loopback_store
+from globaltensor._launch.cli import main
+from globaltensor._launch.processes import LOOPBACK_ONLY, job_status, loopback_store
 from globaltensor.distributed import launch
 
 ON_PROCESSES = ["run", "--backend", "processes"]
@@ -117,7 +117,7 @@ def test_simulated_exit_code_is_passed_on(code, status, script, capsys):
 
 
 def test_exit_code_of_a_process_is_passed_on_and_a_busy_rank_is_stopped(script, monkeypatch):
-    monkeypatch.setattr("globaltensor._tools.launch._GRACE_AFTER_FAILURE_S", 0.1)
+    monkeypatch.setattr("globaltensor._launch.processes._GRACE_AFTER_FAILURE_S", 0.1)
     path = script("x.tolist()\nos._exit(7) if rank else time.sleep(1000)")
     assert main([*ON_PROCESSES, path]) == 7
 

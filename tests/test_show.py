@@ -241,7 +241,7 @@ def test_sphinx_draws_from_the_examples_above(tmp_path, builder):
     from sphinx.util.docutils import docutils_namespace
 
     (tmp_path / "index.rst").write_text(PAGE)
-    settings = {"extensions": ["globaltensor._tools.pictures.sphinx"]}
+    settings = {"extensions": ["globaltensor._sphinx.pictures"]}
     out, warnings = tmp_path / "out", io.StringIO()
     with docutils_namespace():
         application.Sphinx(tmp_path, None, out, out, builder, settings, None, warnings).build()

@@ -2,7 +2,7 @@
 
 import sys
 
-from globaltensor._tools.cli import main
+from globaltensor._launch.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

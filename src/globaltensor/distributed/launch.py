@@ -11,7 +11,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from globaltensor._tools.launch import LOOPBACK, LOOPBACK_ONLY, job_status, loopback_store
+from globaltensor._launch.processes import LOOPBACK, LOOPBACK_ONLY, job_status, loopback_store
 
 _USUAL_PORT = 29500
 _BOTH_STREAMS = "3"

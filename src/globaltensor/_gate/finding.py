@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from globaltensor._docstrings import Attachment, attachments
-from globaltensor._tools.gate.parsing import PROMPT, MalformedExampleError, unquoted
+from globaltensor._gate.parsing import PROMPT, MalformedExampleError, unquoted
 
 
 class Text(NamedTuple):

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
-from globaltensor._tools.launch import end_with_launcher, run_ranks
+from globaltensor._launch.processes import end_with_launcher, run_ranks
 from globaltensor._world.current import current_world
 from globaltensor._world.rank_state import seed_generators
 from globaltensor._world.simulated import MOST_RANKS, simulate

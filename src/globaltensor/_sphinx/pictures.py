@@ -1,6 +1,6 @@
 """A Sphinx extension that draws global tensors by running the page's own examples.
 
-Add ``"globaltensor._tools.pictures.sphinx"`` to ``extensions`` in ``conf.py``. Then, below the
+Add ``"globaltensor._sphinx.pictures"`` to ``extensions`` in ``conf.py``. Then, below the
 examples that make a tensor::
 
     .. picture:: x
@@ -33,8 +33,8 @@ from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
 from sphinx.util.typing import ExtensionMetadata
 
-from globaltensor._tools.gate.parsing import Example, MalformedExampleError, Transcript, parse
-from globaltensor._tools.gate.running import run_simulated
+from globaltensor._gate.parsing import Example, MalformedExampleError, Transcript, parse
+from globaltensor._gate.running import run_simulated
 from globaltensor._tools.pictures.picture import Picture, show
 
 _ROW = "display: flex; flex-wrap: wrap; align-items: flex-start; gap: 1em 2em; margin: 1em 0"

@@ -11,13 +11,18 @@ from types import ModuleType
 from typing import Any
 
 import pytest
-from _pytest.doctest import DoctestModule, DoctestTextfile, _get_checker, get_optionflags
 
-from globaltensor._tools.gate.finding import PythonFile, Text, read_page
-from globaltensor._tools.gate.judging import Judge
-from globaltensor._tools.gate.parsing import MalformedExampleError, Transcript, parse, rank_count
-from globaltensor._tools.gate.pool import Pool, PoolError
-from globaltensor._tools.gate.running import Outcome, run_simulated
+from globaltensor._gate.finding import PythonFile, Text, read_page
+from globaltensor._gate.judging import Judge
+from globaltensor._gate.parsing import MalformedExampleError, Transcript, parse, rank_count
+from globaltensor._gate.pool import Pool, PoolError
+from globaltensor._gate.pytest_private import (
+    DOCTEST_COLLECTORS,
+    LazyModule,
+    configured_flags,
+    output_checker,
+)
+from globaltensor._gate.running import Outcome, run_simulated
 from globaltensor._world.errors import OutOfStepError
 
 _PAGES = (".rst", ".md")
@@ -35,9 +40,9 @@ class Gate:
             self._world_size = rank_count(config.getoption("doctest_ranks"))
         except ValueError as error:
             raise pytest.UsageError(f"--doctest-ranks: {error}") from None
-        self._checker = _get_checker()  # this also registers NUMBER and pytest's other flags
+        self._checker = output_checker()  # this also registers NUMBER and pytest's other flags
         try:
-            self._flags = get_optionflags(config)
+            self._flags = configured_flags(config)
         except KeyError as error:
             raise pytest.UsageError(f"doctest_optionflags: there is no flag {error}.") from None
         self._timeout = config.getoption("doctest_timeout")
@@ -60,7 +65,7 @@ class Gate:
     ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
         """Take over the files that pytest's doctest plugin would run on one rank."""
         found = yield
-        others = [node for node in found if not isinstance(node, DoctestModule | DoctestTextfile)]
+        others = [node for node in found if not isinstance(node, DOCTEST_COLLECTORS)]
         is_ours = file_path.suffix == ".py" or file_path.suffix.lower() in _PAGES
         if is_ours or len(others) < len(found):
             others.append(ExampleFile.from_parent(parent, path=file_path, gate=self))
@@ -97,13 +102,12 @@ class Gate:
         return self._pools[size].run(transcript, module, variables, judge.complaint)
 
 
-class ExampleFile(pytest.Module):
+class ExampleFile(LazyModule):
     """A page or a module. Only a module with examples is imported."""
 
     def __init__(self, *, gate: Gate, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._gate = gate
-        self._module: ModuleType | None = None
 
     def collect(self) -> Iterable[pytest.Item]:
         try:
@@ -117,28 +121,23 @@ class ExampleFile(pytest.Module):
                 name = text.name if uses[text.name] == 1 else f"{text.name}[{uses[text.name]}]"
                 yield ExampleTest.from_parent(self, name=name, callobj=test, line=line)
 
-    def _getobj(self) -> ModuleType:
-        # pytest asks for the module behind each collector, which a page does not have.
-        return self._module or ModuleType(self.path.stem)
-
     def _texts(self) -> list[Text]:
         if self.path.suffix != ".py":
             return [read_page(self.path, self.config.getini("doctest_encoding"))]
         source = PythonFile(self.path)
         texts = source.docstrings()
         if (texts or source.may_attach_examples()) and self.path.name not in _RUN_WHEN_IMPORTED:
-            self._module = self._import()
+            self._import()
             texts += source.attached()
         return sorted(texts, key=lambda text: text.prompt_lines or [])
 
-    def _import(self) -> ModuleType:
+    def _import(self) -> None:
         try:
-            module: ModuleType = super()._getobj()
+            self.import_file()
         except self.CollectError:
             if self.config.getoption("doctest_ignore_import_errors"):
                 pytest.skip(f"unable to import {self.path}")
             raise
-        return module
 
     def _tests(self, text: Text) -> Iterator[tuple[int, Callable[..., None]]]:
         try:
@@ -148,7 +147,7 @@ class ExampleFile(pytest.Module):
             yield error.line, partial(_fail, str(error))
             return
         for transcript in transcripts:
-            yield transcript.examples[0].line, partial(self._gate.check, transcript, self._module)
+            yield transcript.examples[0].line, partial(self._gate.check, transcript, self.imported)
 
     def _shown_path(self) -> str:
         start = self.config.invocation_params.dir

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from textwrap import indent
 
-from globaltensor._tools.gate.parsing import Example, Transcript
-from globaltensor._tools.gate.running import Outcome
+from globaltensor._gate.parsing import Example, Transcript
+from globaltensor._gate.running import Outcome
 from globaltensor._world.errors import name_ranks
 
 _LABEL = re.compile(r"\[rank (\d+)\](?: |$)")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from globaltensor._tools.gate.parsing import Example, Transcript
+from globaltensor._gate.parsing import Example, Transcript
 from globaltensor._world.current import current_world
 from globaltensor._world.rank_state import seed_generators
 from globaltensor._world.simulated import simulate

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from globaltensor._tools.gate.parsing import Transcript
-from globaltensor._tools.gate.running import run_on_this_rank
+from globaltensor._gate.parsing import Transcript
+from globaltensor._gate.running import run_on_this_rank
 from globaltensor._world.current import current_world
 from globaltensor._world.errors import FINISHED, OutOfStepError
 from globaltensor._world.interface import Intent

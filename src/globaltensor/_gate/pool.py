@@ -10,10 +10,10 @@ from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import IO, Any
 
-from globaltensor._tools.gate import worker
-from globaltensor._tools.gate.parsing import Transcript
-from globaltensor._tools.gate.running import Outcome
-from globaltensor._tools.launch import Process, start_ranks
+from globaltensor._gate import worker
+from globaltensor._gate.parsing import Transcript
+from globaltensor._gate.running import Outcome
+from globaltensor._launch.processes import Process, start_ranks
 from globaltensor._world.errors import per_rank
 
 MOST_PROCESSES = 32

@@ -1,0 +1,1 @@
+"""Starting a script on several ranks: the command line, and local processes."""

@@ -1,0 +1,1 @@
+"""Sphinx extensions that run examples."""
