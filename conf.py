@@ -19,11 +19,11 @@ extensions = [
     "sphinx_autodoc_typehints",
     "sphinx_copybutton",
     "globaltensor._sphinx.pictures",
-    "globaltensor._tools.signatures",
     "entries",
     "example_runs",
     "folded_answers",
     "rank_output",
+    "signature_tables",
     "source_links",
 ]
 

@@ -8,9 +8,7 @@ import torch
 from strategies import Layout
 
 import globaltensor as flow
-from globaltensor._boxing.planner import plan
-from globaltensor._tensor import events
-from globaltensor._world.current import current_world
+from globaltensor._values.sbp import short_name
 
 GRID = [[0, 1], [2, 3]]
 
@@ -71,18 +69,14 @@ def sbp_of(tensor):
 
 @contextmanager
 def traffic():
-    """Yield a list that gets ("S0->B", shape, is_weight) for each conversion that sends data."""
+    """Yield a list that, after the block, has ("S0->B", shape, is_weight) for each transfer."""
     log = []
 
-    class Logger(events.Observer):
-        def before_transfer(self, source, target, cause):
-            spec = source.spec
-            if plan(spec.layout, target, spec.shape).elements_sent:
-                names = (str(layout).split()[0] for layout in (spec.layout, target))
-                log.append(("->".join(names), spec.shape, spec.is_weight))
-
-    with events.observing(current_world(), Logger()):
+    with flow.record() as graph:
         yield log
+    for transfer in graph.transfers:
+        names = (",".join(map(short_name, x.sbp)) for x in (transfer.source, transfer.target))
+        log.append(("->".join(names), transfer.source.shape, transfer.role == "weight"))
 
 
 def on_ranks(world_size):

@@ -24,6 +24,7 @@ from globaltensor._tensor.factories import (
     tensor,
     zeros,
 )
+from globaltensor._tensor.local_map import local_map
 from globaltensor._tensor.mode import global_mode
 from globaltensor._tensor.tensor import Tensor
 from globaltensor._tools.checking import check
@@ -31,6 +32,7 @@ from globaltensor._tools.pictures import show
 from globaltensor._tools.planning import on_placement, plan
 from globaltensor._tools.recording import record, strict
 from globaltensor._tools.signatures import signatures
+from globaltensor._tools.user_rules import register_rule
 from globaltensor._values.device import Device as device
 from globaltensor._values.placement import Placement as placement
 from globaltensor._world.copy import copy
@@ -54,6 +56,7 @@ __all__ = [
     "linspace",
     "load",
     "load_state_dict",
+    "local_map",
     "nn",
     "on_placement",
     "ones",
@@ -65,6 +68,7 @@ __all__ = [
     "randperm",
     "record",
     "reference",
+    "register_rule",
     "save",
     "sbp",
     "show",

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from globaltensor._tensor.calls import adopt
-from globaltensor._tensor.operands import operands
 from globaltensor._tensor.tensor import Tensor
+from globaltensor._values.arguments import operands
 
 
 def torch_name(source: ModuleType, name: str, owner: str) -> Any:
@@ -34,7 +34,7 @@ def forwarded(name: str) -> Any:
 def _returning_ours(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = adopt(function(*args, **kwargs), operands(args, kwargs))
+        result = adopt(Tensor, function(*args, **kwargs), operands(args, kwargs))
         return result.as_subclass(Tensor) if type(result) is torch.Tensor else result
 
     call.__module__, call.__qualname__ = "globaltensor", name

@@ -8,16 +8,25 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch._decomp
 import torch.utils._device
+import torch.utils._python_dispatch
 
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
+_library = torch.library.Library("globaltensor", "FRAGMENT")
+
 Operator = torch._ops.OpOverload
+# All overloads of one name.
+Packet = torch._ops.OpOverloadPacket
+CustomOperator = torch._library.custom_ops.CustomOpDef
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 make_wrapper = torch.Tensor._make_wrapper_subclass
 device_constructors = torch.utils._device._device_constructors
 pack_padded_sequence = torch._pack_padded_sequence
+safe_softmax = torch.ops.aten._safe_softmax
 # Reading it must not turn the user's own tensor into one of ours.
 base_getter = torch.Tensor._base.__get__  # type: ignore[union-attr]
 
@@ -67,9 +76,25 @@ def schema(op: Operator) -> Schema:
     )
 
 
-def is_dispatched(op: Operator) -> bool:
-    """Some overloads exist only in TorchScript."""
-    return bool(torch._C._dispatch_has_kernel(op.name()))
+def overloads(op: Operator | Packet | CustomOperator) -> list[Operator]:
+    """Return those that the dispatcher knows, as some exist only in TorchScript."""
+    if isinstance(op, CustomOperator):
+        return [op._opoverload]
+    found = [op] if isinstance(op, Operator) else [getattr(op, name) for name in op.overloads()]
+    return [each for each in found if torch._C._dispatch_has_kernel(each.name())]
+
+
+def define_operator(declaration: str, kernel: Callable[..., Any] | None = None) -> Operator:
+    """Define an operator of this package."""
+    name = _library.define(declaration)
+    if kernel is not None:
+        _library.impl(name, kernel, "CompositeExplicitAutograd")
+    return getattr(torch.ops.globaltensor, name).default  # type: ignore[no-any-return]
+
+
+def kernel_of(op: Operator) -> Callable[..., Any]:
+    """Return what calling ``op`` calls."""
+    return op._op
 
 
 def is_composite(op: Operator) -> bool:
@@ -117,26 +142,31 @@ def alias_versioned_with(
     return alias
 
 
-def is_parameter(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter)
+# The attribute by which torch.nn.Parameter marks a tensor subclass.
+PARAMETER_MARK = "_is_param"
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Make ``isinstance(tensor, torch.nn.Parameter)`` true of a tensor subclass."""
-    tensor._is_param = True
+    setattr(tensor, PARAMETER_MARK, True)
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def dispatcher_has_work(device_type: str) -> bool:
-    """Return whether autocast, forward-mode AD or a dispatch mode wants to see operators."""
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch.autograd.forward_ad._current_level >= 0
-        or (device_type != "meta" and torch.is_autocast_enabled(device_type))
-    )
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def copy_write_permission(view: torch.Tensor, source: torch.Tensor) -> None:
+    """Let autograd allow or refuse writes to ``view`` as it does for the view ``source``."""
+    torch._C._autograd._set_creation_meta(view, torch._C._autograd._get_creation_meta(source))
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Return how often autograd has seen the tensor written. It does not watch inference ones."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 @contextmanager

@@ -2,6 +2,6 @@
 
 from globaltensor._tools.pictures.picture import Picture
 from globaltensor._tools.recording.graph import Graph
-from globaltensor._tools.recording.steps import Op, Transfer, Value
+from globaltensor._trace.nodes import Op, Transfer, Value
 
 __all__ = ["Graph", "Op", "Picture", "Transfer", "Value"]

@@ -1,4 +1,4 @@
-"""Carries out one rank's part of a plan."""
+"""Carries out one rank's part of a schedule."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from globaltensor._boxing.planner import Move, Round, plan
+from globaltensor._boxing.cells import Move, Round, schedule
 from globaltensor._values.box import Box, Shape, cut, within
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout
@@ -39,13 +39,13 @@ def convert(
     held, wanted = source.box(shape, world.rank), target.box(shape, world.rank)
     if (held is None and wanted is None) or result.is_meta:
         return result
-    steps = plan(source, target, shape)
+    moves = schedule(source, target, shape)
     dtype = str(piece.dtype).removeprefix("torch.")
     intent = Intent(action, f"of {dtype}{list(shape)} from {source} to {target}", fingerprint)
     arriving = _Region(result, wanted)
-    _run(world, intent, steps.members, steps.collect, _Region(piece, held), arriving)
-    if steps.spread.elements_sent:
-        _run(world, intent, steps.members, steps.spread, arriving, arriving)
+    _run(world, intent, moves.members, moves.collect, _Region(piece, held), arriving)
+    if moves.spread.elements_sent:
+        _run(world, intent, moves.members, moves.spread, arriving, arriving)
     return result
 
 

@@ -11,9 +11,10 @@ import torch
 from globaltensor._naming import public
 from globaltensor._nn import checkpoint_file
 from globaltensor._nn.trees import keeping_ties, map_tensors
-from globaltensor._tensor.conversions import converted, to_global
-from globaltensor._tensor.events import Cause
-from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of
+from globaltensor._ops.conversions import converted
+from globaltensor._state.state import Cause
+from globaltensor._state.wrapper import state_of
+from globaltensor._tensor.tensor import GlobalTensor, Tensor, to_global
 from globaltensor._torch_private import without_torch_function
 from globaltensor._values.layout import Layout, replicated
 from globaltensor._values.placement import Placement
@@ -36,7 +37,7 @@ def save(obj: Any, path: str | os.PathLike[str], global_dst_rank: int | None = N
     def gather(leaf: Any, where: str) -> Any:
         if not isinstance(leaf, GlobalTensor):
             return leaf
-        return converted(state_of(leaf), layout, Cause("save")).piece
+        return converted(leaf, layout, Cause("save"))._state.piece
 
     with without_torch_function():
         whole = _map_tensors(gather, obj)

@@ -9,8 +9,8 @@ import torch
 from globaltensor._naming import public
 from globaltensor._nn.modules import ModuleSbp, module_to_global, module_to_local
 from globaltensor._nn.trees import children, keeping_ties, leaves, map_leaves, map_tensors
-from globaltensor._tensor import conversions
 from globaltensor._tensor.tensor import GlobalTensor
+from globaltensor._tensor.tensor import to_global as tensor_to_global
 from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement, members
 from globaltensor._values.sbp import Sbp
@@ -44,7 +44,7 @@ def to_global(
             module_to_global(leaf, placement, sbp, **options)
         elif isinstance(leaf, torch.Tensor):
             own = sbp(input, leaf) if callable(sbp) and not isinstance(sbp, Sbp) else sbp
-            return conversions.to_global(leaf, placement, own, label=path, **options)
+            return tensor_to_global(leaf, placement, own, label=path, **options)
         return leaf
 
     return map_leaves(keeping_ties(convert), input)

@@ -1,6 +1,8 @@
 """Converting the parameters and buffers of a module, in place."""
 
-from collections import defaultdict
+import re
+import sys
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn, Self
@@ -9,15 +11,16 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._nn.trees import named_tensors
-from globaltensor._tensor import conversions
+from globaltensor._tensor.conversions import settle_gradient
 from globaltensor._tensor.tensor import GlobalTensor
+from globaltensor._tensor.tensor import to_global as tensor_to_global
 from globaltensor._torch_private import gradient_hooks, mark_as_parameter, registered_tensors
 from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement
 
 ModuleSbp = SbpArgument | Mapping[str, SbpArgument]
-# Given the names of a tensor, a label for errors, and the tensor or its gradient.
-Conversion = Callable[[list[str], str, torch.Tensor], torch.Tensor]
+# Given a parameter or buffer, a label for errors, and that tensor or its gradient.
+Conversion = Callable[[torch.Tensor, str, torch.Tensor], torch.Tensor]
 
 
 @public("globaltensor.nn.Module")
@@ -40,21 +43,17 @@ class Module(torch.nn.Module):
 
 
 def module_to_global(module: torch.nn.Module, placement: Any, sbp: Any, **options: Any) -> None:
-    if isinstance(sbp, Mapping):
-        _check_patterns(module, sbp)
+    named = _sbp_by_tensor(module, sbp) if isinstance(sbp, Mapping) else None
 
-    def convert(names: list[str], label: str, tensor: torch.Tensor) -> torch.Tensor:
-        own = sbp
-        if isinstance(sbp, Mapping):
-            matching = (sbp[pattern] for pattern in reversed(list(sbp)) if _matches(names, pattern))
-            own = next(matching, None)
-        return conversions.to_global(tensor, placement, own, label=label, **options)
+    def convert(owner: torch.Tensor, label: str, tensor: torch.Tensor) -> torch.Tensor:
+        own = sbp if named is None else named.get(id(owner))
+        return tensor_to_global(tensor, placement, own, label=label, **options)
 
     _convert(module, convert)
 
 
 def module_to_local(module: torch.nn.Module, copy: bool = False) -> None:
-    def convert(names: list[str], label: str, tensor: torch.Tensor) -> torch.Tensor:
+    def convert(owner: torch.Tensor, label: str, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, GlobalTensor):
             raise RuntimeError(f"to_local needs a global module, but {label} is local already.")
         return tensor.to_local(copy=copy)
@@ -62,47 +61,52 @@ def module_to_local(module: torch.nn.Module, copy: bool = False) -> None:
     _convert(module, convert)
 
 
-def _matches(names: list[str], pattern: str) -> bool:
-    return any(fnmatchcase(name, pattern) for name in names)
-
-
-def _check_patterns(module: torch.nn.Module, patterns: Mapping[str, Any]) -> None:
+def _sbp_by_tensor(module: torch.nn.Module, patterns: Mapping[str, Any]) -> dict[int, Any]:
+    """Return, by a tensor's ``id``, the SBP of the last pattern that matches one of its names."""
     tensors = dict(named_tensors(module))
     if local := [name for name, tensor in tensors.items() if not isinstance(tensor, GlobalTensor)]:
         raise ValueError(
             f"A dict of SBPs needs a global module, but {local[0]} is local. "
             "Call to_global with sbp.broadcast first, and then with the dict."
         )
-    for pattern in patterns:
-        if not isinstance(pattern, str) or not _matches(list(tensors), pattern):
+    names, chosen = sorted(tensors), {}
+    for pattern, sbp in patterns.items():
+        if not isinstance(pattern, str) or not (matching := _matching(names, pattern)):
             some = ", ".join(list(tensors)[:8]) + (", ..." if len(tensors) > 8 else "")
             raise ValueError(
                 f"The pattern {pattern!r} matches no parameter or buffer. A pattern must match a "
                 f"whole name, with * for any text. The names are: {some}"
             )
+        chosen.update({id(tensors[name]): sbp for name in matching})
+    return chosen
+
+
+def _matching(names: list[str], pattern: str) -> list[str]:
+    """In the sorted ``names``, only those that begin as the pattern does need to be tried."""
+    prefix = re.split(r"[*?[]", pattern)[0]
+    start, stop = bisect_left(names, prefix), bisect_left(names, prefix + chr(sys.maxunicode))
+    return [name for name in names[start:stop] if fnmatchcase(name, pattern)]
 
 
 def _convert(module: torch.nn.Module, convert: Conversion) -> None:
     """Change the module only once every conversion has succeeded."""
-    names, tensors = defaultdict(list), {}
+    tensors: dict[int, tuple[str, torch.Tensor]] = {}
     for name, tensor in named_tensors(module):
-        names[id(tensor)].append(name)
-        tensors[id(tensor)] = tensor
+        tensors.setdefault(id(tensor), (name, tensor))
     results = {}
     with torch.no_grad():
-        for key, tensor in tensors.items():
-            label = names[key][0]
+        for key, (label, tensor) in tensors.items():
             try:
-                value = convert(names[key], label, tensor)
+                value = convert(tensor, label, tensor)
             except (TypeError, ValueError) as error:
                 error.add_note(f"The tensor is {label}. The module has not been changed.")
                 raise
             grad = tensor.grad if tensor.is_leaf else None
             results[key] = (
                 value,
-                None if grad is None else convert(names[key], f"{label}.grad", grad),
+                None if grad is None else convert(tensor, f"{label}.grad", grad),
             )
-    replacements = {key: _updated(tensors[key], *results[key]) for key in tensors}
+    replacements = {key: _updated(old, *results[key]) for key, (_, old) in tensors.items()}
     for part in module.modules():
         for slots in registered_tensors(part):
             slots.update({name: replacements.get(id(old), old) for name, old in slots.items()})
@@ -136,10 +140,10 @@ def _inherit_hooks(new: torch.Tensor, old: torch.Tensor) -> None:
 
     def on_accumulation(leaf: torch.Tensor) -> None:
         for hook in list(after.values()):
-            if hook is not conversions.settle_gradient:
+            if hook is not settle_gradient:
                 hook(leaf)
 
     if before:
         new.register_hook(on_gradient)
-    if set(after.values()) - {conversions.settle_gradient}:
+    if set(after.values()) - {settle_gradient}:
         new.register_post_accumulate_grad_hook(on_accumulation)

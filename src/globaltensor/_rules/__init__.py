@@ -1,1 +1,1 @@
-"""The layouts under which an operator can run on pieces, and the choice among them."""
+"""Under which layouts each operator works piece by piece, and which of them a call should use."""

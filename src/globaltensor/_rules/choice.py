@@ -1,60 +1,76 @@
-"""Which signature an operator uses on each axis of the placement."""
+"""Which signature an operator uses on each axis of the placement: list, price, choose."""
 
 import math
 from collections.abc import Collection, Sequence
-from itertools import product
+from fractions import Fraction
+from typing import NamedTuple
 
-from globaltensor._boxing.planner import plan
-from globaltensor._rules.rule import Signature
-from globaltensor._values.layout import Layout
-from globaltensor._values.placement import Placement, grid_shape
+from globaltensor._boxing.cost import elements_sent
+from globaltensor._rules.notation import Signature
+from globaltensor._values.placement import grid_shape
 from globaltensor._values.sbp import Sbp, partial_sum, split_dim
 from globaltensor._values.spec import Spec
 
+# An SBP for each operand, on one axis.
+Column = tuple[Sbp, ...]
+
+
+class Price(NamedTuple):
+    """Compared in this order."""
+
+    targets_changed: int
+    weight_bytes: Fraction
+    bytes: Fraction
+    operands_changed: int
+
+
+def candidates(signatures: Sequence[Signature], held: Column) -> list[Signature]:
+    """Return those for one axis that convert nothing into P, and add no split that no input has."""
+
+    def is_in_reach(signature: Signature) -> bool:
+        pairs = list(zip(signature.inputs, held, strict=True))
+        if any(wanted == partial_sum != own for wanted, own in pairs):
+            return False
+        splits = any(split_dim(sbp) is not None for sbp in (*signature.inputs, *signature.outputs))
+        return not splits or any(new == old for new, old in pairs if split_dim(old) is not None)
+
+    return list(filter(is_in_reach, signatures))
+
+
+def price(wanted: Sequence[Column], inputs: Sequence[Spec], written: Collection[int]) -> Price:
+    """Return what it takes to give the operands these SBPs, one column for each axis."""
+    sent = {}
+    for at, (spec, sbp) in enumerate(zip(inputs, zip(*wanted, strict=True), strict=True)):
+        if sbp != spec.layout.sbp:
+            grid = grid_shape(spec.layout.placement)
+            sent[at] = elements_sent(spec.layout.sbp, sbp, grid, spec.shape) * spec.dtype.itemsize
+    of_weights = sum((count for at, count in sent.items() if inputs[at].is_weight), Fraction())
+    return Price(len(sent.keys() & written), of_weights, sum(sent.values(), Fraction()), len(sent))
+
 
 def choose(
-    signatures: Sequence[Signature],
-    placement: Placement,
-    inputs: Sequence[Spec],
-    written: Collection[int],
-) -> tuple[Signature, ...]:
-    """Return a signature for each axis. One of ``signatures`` must be the all-broadcast one."""
-    sizes = grid_shape(placement)
-    held = [tuple(spec.layout.sbp[axis] for spec in inputs) for axis in range(len(sizes))]
-    options = [[each for each in signatures if _is_in_reach(each, sbp)] for sbp in held]
-    candidates = [choice for choice in product(*options) if _lines_up(choice, sizes)]
+    signatures: Sequence[Signature], inputs: Sequence[Spec], written: Collection[int]
+) -> list[Signature]:
+    """Return a signature for each axis. The first of ``signatures`` is the all-broadcast one.
 
-    def cost(choice: Sequence[Signature]) -> tuple[int, ...]:
-        targets_changed = weights_moved = bytes_sent = changed = 0
-        for at, spec in enumerate(inputs):
-            layout = Layout(placement, tuple(signature.inputs[at] for signature in choice))
-            if layout != spec.layout:
-                sent = plan(spec.layout, layout, spec.shape).elements_sent * spec.dtype.itemsize
-                targets_changed += at in written
-                weights_moved += sent * spec.is_weight
-                bytes_sent += sent
-                changed += 1
-        return targets_changed, weights_moved, bytes_sent, changed
+    Each axis in turn takes its cheapest candidate, with the other axes as they stand. A second
+    round lets the early axes allow for what the later ones took.
+    """
+    grid = grid_shape(inputs[0].layout.placement)
+    held: list[Column] = list(zip(*(spec.layout.sbp for spec in inputs), strict=True))
+    options = [candidates(signatures, column) for column in held]
+    wanted = list(held)
+    chosen: dict[int, Signature] = {}
 
-    for choice in candidates:
-        if [signature.inputs for signature in choice] == held:
-            return choice
-    return min(candidates, key=cost)
+    def lines_up(axis: int, signature: Signature) -> bool:
+        others = (grid[at] for at, other in chosen.items() if at != axis and other == signature)
+        return signature.granule % (grid[axis] * math.prod(others)) == 0
 
+    def price_of(axis: int, signature: Signature) -> Price:
+        return price([*wanted[:axis], signature.inputs, *wanted[axis + 1 :]], inputs, written)
 
-def _is_in_reach(signature: Signature, held: Sequence[Sbp]) -> bool:
-    """Never convert into P, and add no split that no input has."""
-    pairs = list(zip(signature.inputs, held, strict=True))
-    if any(wanted == partial_sum != own for wanted, own in pairs):
-        return False
-    splits = any(split_dim(sbp) is not None for sbp in (*signature.inputs, *signature.outputs))
-    return not splits or any(wanted == own for wanted, own in pairs if split_dim(own) is not None)
-
-
-def _lines_up(choice: Sequence[Signature], sizes: Sequence[int]) -> bool:
-    return all(
-        signature.granule
-        % math.prod(size for other, size in zip(choice, sizes, strict=True) if other == signature)
-        == 0
-        for signature in choice
-    )
+    for axis in [*range(len(grid))] * 2:
+        possible = (each for each in options[axis] if lines_up(axis, each))
+        chosen[axis] = min(possible, key=lambda each: price_of(axis, each))
+        wanted[axis] = chosen[axis].inputs
+    return list(chosen.values())

@@ -1,16 +1,23 @@
-"""Equations that depend on an operator's arguments."""
+"""Equations that depend on an operator's arguments. Each is shown with one call."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
+from string import ascii_letters
 
-from globaltensor._rules.rule import Call
+import torch
 
-Equation = Callable[[Call], str]
+from globaltensor._rules.call import Call, example_call, ids, like  # noqa: F401 (for the examples)
+from globaltensor._rules.notation import WHOLE, tensor_arguments
+
+aten = torch.ops.aten
+# Torch allows 64 dimensions.
+_LETTERS = ascii_letters + "".join(map(chr, range(0x3B1, 0x3BD)))
+NO_REDUCTION, MEAN, SUM = range(3)  # a loss's `reduction`
 
 
 def letters(ndim: int, whole: Collection[int] = ()) -> str:
     """Return a letter for each dimension, or ``_`` for those in ``whole``."""
-    return "".join("_" if dim in whole else chr(ord("a") + dim) for dim in range(ndim))
+    return "".join(WHOLE if dim in whole else _LETTERS[dim] for dim in range(ndim))
 
 
 def named_dims(dims: int | Iterable[int] | None, ndim: int) -> set[int]:
@@ -19,63 +26,107 @@ def named_dims(dims: int | Iterable[int] | None, ndim: int) -> set[int]:
     return {dim % ndim for dim in listed} if ndim else set()
 
 
-def _ndim(call: Call) -> int:
-    return len(call.inputs[0].shape)
-
-
 def _without(term: str, dims: Collection[int]) -> str:
     return "".join(letter for dim, letter in enumerate(term) if dim not in dims)
 
 
-def _resized(call: Call) -> set[int]:
+def _resized_dims(call: Call) -> set[int]:
     """Return the dimensions in which the call's tensors differ."""
     shapes = [operand.shape for operand in (*call.inputs, *call.outputs)]
     return {dim for dim, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1}
 
 
-def along(call: Call) -> str:
-    """The operator works along ``dim`` or ``dims``, and alike at every other index."""
-    dims = named_dims(call.arguments.get("dim", call.arguments.get("dims")), _ndim(call))
-    term = letters(_ndim(call), dims | _resized(call))
+def no_split(call: Call) -> str:
+    """Every dimension must stay whole.
+
+    >>> no_split(example_call(aten.mv, like(4, 6), like(6)))
+    '__,_->_'
+    """
+    terms = {x.slot: WHOLE * len(x.shape) for x in (*call.inputs, *call.outputs)}
+    inputs = (terms.get(name, "") for name in tensor_arguments(call.op))
+    return f"{','.join(inputs)}->{','.join(terms[x.slot] for x in call.outputs)}"
+
+
+def along_dim(call: Call) -> str:
+    """The operator works along ``dim`` or ``dims``, and alike at every other index.
+
+    >>> along_dim(example_call(aten.cumsum, like(3, 4, 6), 1))
+    'a_c->a_c'
+    """
+    if not all(x.shape for x in call.inputs):  # gather lets a scalar stand for a vector
+        return no_split(call)
+    dims = named_dims(call.arguments.get("dim", call.arguments.get("dims")), call.ndim)
+    term = letters(call.ndim, dims | _resized_dims(call))
     return f"{term}->{term}"
 
 
-def sliced(call: Call) -> str:
-    term = letters(_ndim(call), _resized(call))
+def resizing(call: Call) -> str:
+    """A dimension whose size changes must stay whole.
+
+    >>> resizing(example_call(aten.slice.Tensor, like(4, 6), 1, 2, 5))
+    'a_->a_'
+    """
+    term = letters(call.ndim, _resized_dims(call))
     return f"{term}->{term}"
 
 
-def padded(call: Call) -> str:
-    term = "..." + "_" * (len(call["pad"]) // 2)
+def padding(call: Call) -> str:
+    """``pad`` has two numbers for each of the last dimensions.
+
+    >>> padding(example_call(aten.constant_pad_nd, like(4, 6), [1, 2]))
+    '..._->..._'
+    """
+    term = "..." + WHOLE * (len(call["pad"]) // 2)
     return f"{term}->{term}"
 
 
-def reduced(call: Call, summed: bool = False) -> str:
-    ndim = _ndim(call)
-    dims = named_dims(call.arguments.get("dim"), ndim)
-    kept = letters(ndim, dims)
-    result = kept if len(call.outputs[0].shape) == ndim else _without(kept, dims)
-    return f"{letters(ndim) if summed else kept}->{result}"
+def reducing_whole_dims(call: Call) -> str:
+    """The dimensions that the operator reduces must stay whole.
+
+    >>> reducing_whole_dims(example_call(aten.amax, like(3, 4, 6), [1]))
+    'a_c->ac'
+    """
+    dims = named_dims(call.arguments.get("dim"), call.ndim)
+    kept = letters(call.ndim, dims)
+    return f"{kept}->{kept if len(call.outputs[0].shape) == call.ndim else _without(kept, dims)}"
 
 
-def summed(call: Call) -> str:
-    return reduced(call, summed=True)
+def summing_split_dims(call: Call) -> str:
+    """The dimensions that the operator sums may be split, which leaves a partial sum.
+
+    >>> summing_split_dims(example_call(aten.sum.dim_IntList, like(3, 4, 6), [1], True))
+    'abc->a_c'
+    """
+    return f"{letters(call.ndim)}->{reducing_whole_dims(call).partition('->')[2]}"
 
 
-def inserted(call: Call) -> str:
-    """The result has one more dimension, at ``dim``."""
-    ndim = _ndim(call) + 1
-    dims = named_dims(call["dim"], ndim)
-    return f"{_without(letters(ndim), dims)}->{letters(ndim, dims)}"
+def inserting_dim(call: Call) -> str:
+    """The result has one more dimension, at ``dim``.
+
+    >>> inserting_dim(example_call(aten.stack, [like(4, 6), like(4, 6)], 1))
+    'ac->a_c'
+    """
+    dims = named_dims(call["dim"], call.ndim + 1)
+    return f"{_without(letters(call.ndim + 1), dims)}->{letters(call.ndim + 1, dims)}"
 
 
-def index_selected(call: Call) -> str:
-    term = letters(_ndim(call), named_dims(call["dim"], _ndim(call)))
-    return f"{term},_->{term}"
+def selecting_indices(call: Call) -> str:
+    """Any index along ``dim`` may be asked for.
+
+    >>> selecting_indices(example_call(aten.index_select, like(4, 6), 1, ids(3)))
+    'a_,_->a_'
+    """
+    term = letters(call.ndim, named_dims(call["dim"], call.ndim))
+    return f"{term},{WHOLE * call['index'].ndim}->{term}"
 
 
-def permuted(call: Call) -> str:
-    term = letters(_ndim(call))
+def permuting(call: Call) -> str:
+    """The dimensions change places.
+
+    >>> permuting(example_call(aten.permute, like(3, 4, 6), [2, 0, 1]))
+    'abc->cab'
+    """
+    term = letters(call.ndim)
     order = list(call.arguments.get("dims", range(len(term))))
     if "dims" not in call.arguments and term:
         first, second = call.arguments.get("dim0", 0), call.arguments.get("dim1", -1)
@@ -83,8 +134,12 @@ def permuted(call: Call) -> str:
     return f"{term}->{''.join(term[dim] for dim in order)}"
 
 
-def reshaped(call: Call) -> str:
-    """Two dimensions correspond if the dimensions before them have equally many elements."""
+def reshaping(call: Call) -> str:
+    """Two dimensions correspond if the dimensions before them have equally many elements.
+
+    >>> reshaping(example_call(aten.view, like(4, 6), [4, 2, 3]))
+    'ab->ab_'
+    """
 
     def starts(shape: tuple[int, ...]) -> list[tuple[int, bool]]:
         return [(math.prod(shape[:dim]), size == 1) for dim, size in enumerate(shape)]
@@ -94,74 +149,135 @@ def reshaped(call: Call) -> str:
 
     def term(own: list[tuple[int, bool]]) -> str:
         return "".join(
-            letters(len(source))[source.index(start)]
-            if start in shared and own.index(start) == dim
-            else "_"
+            _LETTERS[source.index(start)] if start in shared and own.index(start) == dim else WHOLE
             for dim, start in enumerate(own)
         )
 
     return f"{term(source)}->{term(result)}"
 
 
-def biased(result: str, factors: str) -> Equation:
-    """A product, plus a first operand that broadcasts to its shape."""
-    return lambda call: f"{result[len(result) - _ndim(call) :]},{factors}->{result}"
+def product_with_bias(call: Call) -> str:
+    """The bias comes first, and broadcasts. Were the sum split, every rank would add the bias.
+
+    >>> product_with_bias(example_call(aten.addmm, like(5), like(4, 6), like(6, 5)))
+    'n,m_,_n->mn'
+    """
+    factors, result = {1: ("m_,_", "m"), 2: ("m_,_n", "mn"), 3: ("bm_,b_n", "bmn")}[
+        len(call.outputs[0].shape)
+    ]
+    return f"{result[len(result) - call.ndim :]},{factors}->{result}"
 
 
-def _convolution_terms(call: Call, split_inputs: bool) -> tuple[str, str, str, str]:
+def linear_layer(call: Call) -> str:
+    """Only without a bias may the sum be split.
+
+    >>> linear_layer(example_call(aten.linear, like(3, 4, 6), like(5, 6)))
+    '...k,nk->...n'
+    """
+    return "...k,nk->...n" if call["bias"] is None else "..._,n_,n->...n"
+
+
+def _convolution_terms(call: Call, has_bias: bool) -> tuple[str, str, str, str]:
     """Return the terms of the input, the weight, the bias and the output."""
-    space = "_" * (call["weight"].ndim - 2)
-    i, o = ("i" if split_inputs else "_", "o") if call["groups"] == 1 else ("_", "_")
+    space = WHOLE * (call["weight"].ndim - 2)
+    # With split input channels, every rank would add the bias.
+    i, o = (WHOLE if has_bias else "i", "o") if call["groups"] == 1 else (WHOLE, WHOLE)
     return f"n{i}{space}", (i + o if call["transposed"] else o + i) + space, o, f"n{o}{space}"
 
 
-def convolved(call: Call) -> str:
-    # With split input channels, every rank would add the bias.
-    return "{},{},{}->{}".format(*_convolution_terms(call, call["bias"] is None))
+def convolution(call: Call) -> str:
+    """The batch may be split, and without groups, the input and output channels.
+
+    >>> geometry = [1], [0], [1], False, [0], 1
+    >>> convolution(example_call(aten.convolution, like(3, 4, 6), like(5, 4, 3), None, *geometry))
+    'ni_,oi_,o->no_'
+    """
+    image, weight, bias, result = _convolution_terms(call, call["bias"] is not None)
+    return f"{image},{weight},{bias}->{result}"
 
 
-def convolved_backward(call: Call) -> str:
-    return "{3},{0},{1}->{0},{1},{2}".format(*_convolution_terms(call, not call["output_mask"][2]))
+def convolution_backward(call: Call) -> str:
+    """The same terms, for the gradients of the input, the weight and the bias.
+
+    >>> tensors, geometry = [like(3, 5, 4), like(3, 4, 6), like(5, 4, 3)], [[1], [0], [1]]
+    >>> rest = False, [0], 1, [True, True, False]
+    >>> convolution_backward(
+    ...     example_call(aten.convolution_backward, *tensors, None, *geometry, *rest)
+    ... )
+    'no_,ni_,oi_->ni_,oi_,o'
+    """
+    image, weight, bias, result = _convolution_terms(call, call["output_mask"][2])
+    return f"{result},{image},{weight}->{image},{weight},{bias}"
 
 
-def layer_normalized(template: str) -> Equation:
-    """``{}`` in the template stands for the normalized dimensions."""
-    return lambda call: template.replace("{}", "_" * len(call["normalized_shape"]))
+def layer_norm(call: Call) -> str:
+    """The normalized dimensions stay whole. In backward, the weights' gradients are partial.
+
+    >>> layer_norm(example_call(aten.native_layer_norm, like(4, 6), [6], like(6), like(6), 0.1))
+    '..._,_->..._'
+    """
+    weight = WHOLE * len(call["normalized_shape"])
+    x = f"...{weight}"
+    is_backward = "grad_out" in call.arguments
+    return f"{x},{x},{x},{x},{weight}->{x},{weight}" if is_backward else f"{x},{weight}->{x}"
 
 
-def batched(template: str) -> Equation:
-    """``{}`` in the template stands for a tensor of which only the batch, ``n``, may be split."""
-    return lambda call: template.replace("{}", "n" + "_" * (_ndim(call) - 1))
+def group_norm(call: Call) -> str:
+    """Only the batch may be split.
+
+    >>> sizes = 3, 4, 6, 2
+    >>> group_norm(example_call(aten.native_group_norm, like(3, 4, 6), None, None, *sizes, 0.1))
+    'n__,_->n__,n_'
+    """
+    x = "n" + WHOLE * (call.ndim - 1)
+    return f"{x},{x},n_,n_,_->{x},_" if "grad_out" in call.arguments else f"{x},_->{x},n_"
 
 
-def attended(template: str) -> Equation:
-    """``h`` is the heads, and ``m`` the mask, which has all four dimensions or the last two."""
+def attention(call: Call) -> str:
+    """The batch and the heads may be split. The mask has all four dimensions, or the last two.
 
-    def equation(call: Call) -> str:
-        mask = call["attn_mask"]
-        return template.replace("m", "__" if mask is not None and mask.ndim == 2 else "bh__")
+    >>> op, x = aten._scaled_dot_product_flash_attention_for_cpu, like(3, 4, 5, 6)
+    >>> attention(example_call(op, x, x, x, attn_mask=like(5, 5)))
+    'bh__,bh__,bh__,__->bh__,bh_'
+    """
+    mask = "__" if call["attn_mask"] is not None and call["attn_mask"].ndim == 2 else "bh__"
+    if "grad_out" in call.arguments:
+        return f"bh__,bh__,bh__,bh__,bh__,bh_,{mask}->bh__"
+    return f"bh__,bh__,bh__,{mask}->bh__,bh_"
 
-    return equation
 
+def embedding_backward(call: Call) -> str:
+    """The batch may be split, unless the gradient is scaled by counts over all of it.
 
-def embedded_backward(call: Call) -> str:
-    batch = "_" * call["indices"].ndim if call["scale_grad_by_freq"] else "..."
+    >>> arguments = like(3, 5, 6), ids(3, 5), 4, -1, False
+    >>> embedding_backward(example_call(aten.embedding_dense_backward, *arguments))
+    '...d,...->_d'
+    """
+    batch = WHOLE * call["indices"].ndim if call["scale_grad_by_freq"] else "..."
     return f"{batch}d,{batch}->_d"
 
 
-def nll(template: str) -> Equation:
-    """``l`` is the loss, which has the target's dimensions unless it is summed."""
+def negative_log_likelihood(call: Call) -> str:
+    """The target's dimensions may be split, and the classes may not.
 
-    def equation(call: Call) -> str:
-        is_backward = "grad_output" in call.arguments
-        if call["reduction"] == 1 and not is_backward:  # a mean of means would be wrong
-            return "->"
-        space = letters(max(call["target"].ndim - 1, 0))
-        loss = "n*" if call["reduction"] == 0 else ""
-        return template.replace("l", loss).replace("*", space)
-
-    return equation
+    >>> arguments = like(4, 6), ids(4), None, SUM, -100
+    >>> negative_log_likelihood(example_call(aten.nll_loss_forward, *arguments))
+    'a_,a,_->,'
+    """
+    is_backward = "grad_output" in call.arguments
+    # A mean of means would be wrong.
+    if call["self"].ndim == 1 or (call["reduction"] == MEAN and not is_backward):
+        return no_split(call)
+    target = letters(call["target"].ndim)
+    scores, loss = f"{target[0]}_{target[1:]}", target if call["reduction"] == NO_REDUCTION else ""
+    operands = f"{scores},{target},_"
+    return f"{loss},{operands},->{scores}" if is_backward else f"{operands}->{loss},"
 
 
 def elementwise_loss(call: Call) -> str:
-    return "...->..." if call["reduction"] == 0 else "->"
+    """Without a reduction, the loss is pointwise.
+
+    >>> elementwise_loss(example_call(aten.mse_loss, like(4, 6), like(4, 6), NO_REDUCTION))
+    '...->...'
+    """
+    return "...->..." if call["reduction"] == NO_REDUCTION else no_split(call)

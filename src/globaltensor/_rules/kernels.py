@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from globaltensor._rules.call import Call
 from globaltensor._rules.rule import Kernel, Pieces
 from globaltensor._torch_private import Operator
+from globaltensor._values.box import Box, whole
 
 
-def resized(position: int) -> Kernel:
+def with_piece_shape(position: int) -> Kernel:
     """The argument at ``position`` is the shape of the result."""
 
     def kernel(pieces: Pieces, op: Operator, *args: Any, **kwargs: Any) -> Any:
@@ -17,7 +19,7 @@ def resized(position: int) -> Kernel:
     return kernel
 
 
-def counted(position: int) -> Kernel:
+def with_piece_batch_size(position: int) -> Kernel:
     """The argument at ``position`` is the size of the batch. The operands must be contiguous."""
 
     def kernel(pieces: Pieces, op: Operator, *args: Any) -> Any:
@@ -27,12 +29,12 @@ def counted(position: int) -> Kernel:
     return kernel
 
 
-def viewed(pieces: Pieces, op: Operator, piece: torch.Tensor, *_: Any) -> torch.Tensor:
+def view_piece(pieces: Pieces, op: Operator, piece: torch.Tensor, *_: Any) -> torch.Tensor:
     # `squeeze` itself would also drop a dimension of which this rank happens to hold one index.
     return piece.view(pieces.output_shapes[0])
 
 
-def looked_up(
+def look_up_own_rows(
     pieces: Pieces, op: Operator, table: torch.Tensor, indices: torch.Tensor, *rest: Any
 ) -> Any:
     """Look up the rows that this rank holds, and give zeros for the others."""
@@ -44,3 +46,19 @@ def looked_up(
     elsewhere = (indices < rows.start) | (indices >= rows.stop)
     found = op(table, (indices - rows.start).masked_fill_(elsewhere, 0))
     return found.masked_fill_(elsewhere.unsqueeze(-1), 0)
+
+
+def window_of_select(call: Call) -> tuple[Box, Kernel]:
+    index = range(call["self"].shape[call["dim"]])[call["index"]]
+    return _window(call, range(index, index + 1), 0)
+
+
+def window_of_slice(call: Call) -> tuple[Box, Kernel]:
+    taken = range(call["self"].shape[call["dim"]])[call["start"] : call["end"] : call["step"]]
+    return _window(call, range(taken.start, max(taken.start, taken.stop)), 0, None, call["step"])
+
+
+def _window(call: Call, part: range, *position_in_part: int | None) -> tuple[Box, Kernel]:
+    dim, box = call["dim"], list(whole(call.inputs[0].shape))
+    box[dim] = part
+    return tuple(box), lambda pieces, op, piece, *_: op(piece, dim, *position_in_part)

@@ -1,4 +1,1 @@
-"""Global tensors: the classes, how operators run on them, conversions and factories."""
-
-# The classes must exist before the modules that implement their methods are imported.
-from globaltensor._tensor import tensor as tensor
+"""The tensor classes, and all that happens above autograd: calls, conversions and factories."""

@@ -1,5 +1,6 @@
 """Checks that the ranks agree on a layout, and that their local tensors fit it."""
 
+import reprlib
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
@@ -10,6 +11,7 @@ from globaltensor._values.box import Shape
 from globaltensor._values.layout import Layout, check_split_dims
 from globaltensor._values.placement import position
 from globaltensor._values.sbp import split_dim
+from globaltensor._values.spec import Spec, check_dense, contiguous_spec
 from globaltensor._world.errors import per_rank
 from globaltensor._world.interface import Intent, World
 
@@ -24,6 +26,16 @@ class Offer(NamedTuple):
     requires_grad: bool
     is_weight: bool
     serial: int
+
+    def spec(self, layout: Layout) -> Spec:
+        return contiguous_spec(layout, self.shape, dtype_named(self.dtype), self.is_weight)
+
+
+def offer_of(local: torch.Tensor, world: World) -> Offer:
+    check_dense(local)
+    needs_grad = local.requires_grad and torch.is_grad_enabled()
+    is_weight = isinstance(local, torch.nn.Parameter)
+    return Offer(tuple(local.shape), str(local.dtype), needs_grad, is_weight, world.serial)
 
 
 def agree_on_layout(
@@ -48,15 +60,15 @@ def agree_on_layout(
 
 
 @lru_cache(maxsize=8)
-def assemble(layout: Layout, offers: tuple[Offer, ...]) -> Offer:
+def assemble(action: str, layout: Layout, offers: tuple[Offer, ...]) -> Offer:
     """Return the global tensor that the ranks' local ones make up."""
     inside = {rank: offers[rank] for rank in layout.ranks}
     dtypes = {rank: f"dtype {offer.dtype}" for rank, offer in inside.items()}
     if len(set(dtypes.values())) > 1:
-        rule = "to_global needs the same dtype on every rank of the placement."
+        rule = f"{action} needs the same dtype on every rank of the placement."
         raise ValueError(per_rank(rule, dtypes, "Cast them to one dtype first, with x.to(dtype)."))
     return Offer(
-        _whole_shape(layout, {rank: offer.shape for rank, offer in inside.items()}),
+        _whole_shape(action, layout, {rank: offer.shape for rank, offer in inside.items()}),
         offers[layout.ranks[0]].dtype,
         any(offer.requires_grad for offer in inside.values()),
         offers[layout.ranks[0]].is_weight,
@@ -77,10 +89,10 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def _whole_shape(layout: Layout, shapes: Mapping[int, Shape]) -> Shape:
+def _whole_shape(action: str, layout: Layout, shapes: Mapping[int, Shape]) -> Shape:
     def refuse(rule: str, way_out: str) -> ValueError:
         values = {rank: f"shape {shape}" for rank, shape in shapes.items()}
-        return ValueError(per_rank(f"to_global to {layout} needs {rule}.", values, way_out))
+        return ValueError(per_rank(f"{action} to {layout} needs {rule}.", values, way_out))
 
     first = shapes[layout.ranks[0]]
     if any(len(shape) != len(first) for shape in shapes.values()):
@@ -98,7 +110,7 @@ def _whole_shape(layout: Layout, shapes: Mapping[int, Shape]) -> Shape:
             )
         raise refuse(
             f"balanced pieces, the larger ones first; dimension {dim} is not balanced",
-            f"Give the ranks {list(wanted.values())} of its {whole[dim]} items, as "
+            f"Give the ranks {reprlib.repr(list(wanted.values()))} of its {whole[dim]} items, as "
             "torch.tensor_split does.",
         )
     return whole

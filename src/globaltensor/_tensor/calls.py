@@ -7,25 +7,30 @@ from typing import Any
 import torch
 from torch.overrides import redispatch_function
 
+from globaltensor._state.state import Borrowed, Cause
+from globaltensor._state.wrapper import Wrapper, common_placement, wrap
+from globaltensor._tensor.attention import attention
 from globaltensor._tensor.conversions import as_global, keep_layout_of_gradient, relayout
-from globaltensor._tensor.events import Cause
-from globaltensor._tensor.operands import common_placement, operands, substitute, tensors_in
-from globaltensor._tensor.products import PRODUCTS
-from globaltensor._tensor.shortcuts import BINARY, QUERIES, binary
-from globaltensor._tensor.state import Borrowed
-from globaltensor._tensor.tensor import GlobalTensor, Tensor, wrap
+from globaltensor._tensor.products import linear, matmul
+from globaltensor._tensor.view_chains import LONGEST_CHAIN, shortened
 from globaltensor._torch_private import (
     base_getter,
     pack_padded_sequence,
     without_subclass_functions,
 )
+from globaltensor._values.arguments import operands, substitute, tensors_in
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import replicated
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
 
-_OURS = frozenset((torch.Tensor, Tensor, GlobalTensor))
 BACKWARD_FUNCTIONS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_ATTRIBUTES = "shape dtype ndim layout requires_grad is_leaf grad grad_fn is_sparse is_meta"
+# These read no data. One rank may ask them alone, so they must not make autograd replay a view.
+_QUERIES = frozenset(
+    [getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES.split()]
+    + [getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")]
+)
 
 
 class _Trust(threading.local):
@@ -37,89 +42,104 @@ class _Trust(threading.local):
 trust = _Trust()
 
 
-def call(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if func in BINARY and len(args) == 2 and not kwargs:
-        if (result := binary(func, args[0], args[1])) is not None:
-            return result
-    elif func in QUERIES:
-        with without_subclass_functions():
-            if type(result := func(*args, **kwargs)) is not torch.Tensor:
-                return result
-    if not _OURS.issuperset(types) and not all(issubclass(kind, Tensor) for kind in types):
+def call_on_global(
+    cls: type[Wrapper], func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+) -> Any:
+    """Serve a call in which a tensor is global."""
+    kwargs = kwargs or {}
+    if len(types) > 1 and not _are_ours(types, cls._local_class):
         return NotImplemented
     if func in BACKWARD_FUNCTIONS:
-        return _backward(func, types, args, kwargs)
+        return _backward(cls._local_class, func, types, args, kwargs)
     with without_subclass_functions():
+        if func in _QUERIES and type(answer := func(*args, **kwargs)) is not torch.Tensor:
+            return answer
         tensors = operands(args, kwargs)
-        for first in tensors:
-            if type(first) is GlobalTensor:
-                break
-        else:
-            result = func(*args, **kwargs)
-            return result if func == base_getter else adopt(result, tensors)
-        placement = first._state.spec.layout.placement
-        if not _are_ready(tensors, placement):
-            args, kwargs = substitute(args, kwargs, _prepared(func, tensors, placement))
+        placement, are_ready = None, True
+        for tensor in tensors:
+            if type(tensor) is not cls:
+                are_ready = False
+                continue
+            if tensor.requires_grad:
+                keep_layout_of_gradient(tensor)
+            own = tensor._state.spec.layout.placement
+            placement = placement or own
+            are_ready = are_ready and (own is placement or own == placement)
+        if placement is None:  # the global tensor is in an argument such as a slice
+            return adopt(cls._local_class, func(*args, **kwargs), tensors)
+        if not are_ready:
+            args, kwargs = substitute(args, kwargs, _prepared(cls, func, tensors, placement))
         route = _ROUTES.get(func)
         if route is None or (result := route(*args, **kwargs)) is NotImplemented:
             result = func(*args, **kwargs)
-        if type(result) is GlobalTensor:
+        if type(result) is cls and result._state.depth < LONGEST_CHAIN:
             return result
-        return _map_new(result, tensors, lambda plain: as_global(plain, placement))
+        return _finished(cls, result, tensors, placement)
 
 
-def adopt(result: Any, given: Sequence[torch.Tensor]) -> Any:
+def call_on_local(
+    local_class: type[torch.Tensor], func: Any, types: Sequence[type], args: Any, kwargs: Any
+) -> Any:
+    """Serve a call in which no tensor is global. It is torch's, but returns our class."""
+    if not _are_ours(types, local_class):
+        return NotImplemented
+    if func in BACKWARD_FUNCTIONS:
+        return _backward(local_class, func, types, args, kwargs)
+    with without_subclass_functions():
+        result = func(*args, **kwargs)
+        return result if func == base_getter else adopt(local_class, result, operands(args, kwargs))
+
+
+def _are_ours(types: Sequence[type], local_class: type) -> bool:
+    return all(kind is torch.Tensor or issubclass(kind, local_class) for kind in types)
+
+
+def adopt(local_class: type[torch.Tensor], result: Any, given: Sequence[torch.Tensor]) -> Any:
     """Make the plain tensors in ``result`` ours, but for those that the user passed in."""
 
-    def change_class(plain: torch.Tensor) -> torch.Tensor:
+    def change_class(tensor: torch.Tensor) -> torch.Tensor:
         # `as_subclass` would add a node to the graph, and a leaf would be one no longer.
-        plain.__class__ = Tensor
-        return plain
+        if type(tensor) is torch.Tensor:
+            tensor.__class__ = local_class
+        return tensor
 
     return _map_new(result, given, change_class)
 
 
+def _finished(cls: type[Wrapper], result: Any, given: Sequence[Any], placement: Placement) -> Any:
+    def finish(tensor: Any) -> Any:
+        if type(tensor) is torch.Tensor:
+            return as_global(cls, tensor, placement)
+        return shortened(tensor) if type(tensor) is cls else tensor
+
+    return _map_new(result, given, finish)
+
+
 def _map_new(result: Any, given: Sequence[Any], change: Callable[[torch.Tensor], Any]) -> Any:
-    if type(result) is torch.Tensor:
+    if isinstance(result, torch.Tensor):
         return result if any(result is x for x in given) else change(result)
-    if isinstance(result, list | tuple) and any(type(x) is torch.Tensor for x in result):
+    if isinstance(result, list | tuple) and any(isinstance(x, torch.Tensor) for x in result):
         items = [_map_new(x, given, change) for x in result]
         return getattr(result, "_make", type(result))(items)
     return result
 
 
-def _are_ready(tensors: Sequence[Any], placement: Placement) -> bool:
-    """Return whether all are global and on ``placement``."""
-    ready = True
-    for tensor in tensors:
-        if type(tensor) is not GlobalTensor:
-            ready = False
-            continue
-        if tensor.requires_grad:
-            keep_layout_of_gradient(tensor)
-        own = tensor._state.spec.layout.placement
-        ready = ready and (own is placement or own == placement)
-    return ready
-
-
-def _prepared(func: Any, tensors: Sequence[Any], placement: Placement) -> list[Any]:
+def _prepared(
+    cls: type[Wrapper], func: Any, tensors: Sequence[Any], placement: Placement
+) -> list[Any]:
     """Refuse or admit local operands, and move operands whose gradient must find its way back."""
     name = getattr(func, "__name__", str(func))
-    copies = name in ("copy_", "__setitem__")
-    if (
-        not copies
-        and not name.startswith("_foreach_")
-        and name != "_has_compatible_shallow_copy_type"
-    ):
+    spans_placements = name in ("copy_", "__setitem__", "_has_compatible_shallow_copy_type")
+    if not spans_placements and not name.startswith("_foreach_"):
         placement = common_placement(name, tensors)
 
     def prepare(tensor: Any) -> Any:
         needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-        if isinstance(tensor, GlobalTensor):
-            if tensor.placement == placement or not needs_grad:
+        if isinstance(tensor, Wrapper):
+            if tensor._state.spec.layout.placement == placement or not needs_grad:
                 return tensor
             return relayout(tensor, replicated(placement), Cause(name, is_operator=True))
-        is_number = not isinstance(tensor, Tensor) and tensor.ndim == 0
+        is_number = not isinstance(tensor, cls._local_class) and tensor.ndim == 0
         if not is_number and not trust.is_given:
             raise RuntimeError(
                 f"{name} got a global tensor and a local one of shape {tuple(tensor.shape)}. "
@@ -131,26 +151,27 @@ def _prepared(func: Any, tensors: Sequence[Any], placement: Placement) -> list[A
                 f"{name} got a global tensor and a local one that requires a gradient. "
                 "Convert the local one, or its module, with to_global(x, placement, sbp)."
             )
-        return tensor if is_number else wrap(Borrowed(tensor, placement, current_world()))
+        return tensor if is_number else wrap(cls, Borrowed(tensor, placement, current_world()))
 
     return [prepare(tensor) for tensor in tensors]
 
 
-def _backward(func: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any]) -> Any:
+def _backward(
+    local_class: type[torch.Tensor], func: Any, types: Sequence[type], args: Any, kwargs: Any
+) -> Any:
     """Leave this hook on, as backward runs the user's code: hooks and checkpointed layers."""
     outputs = tensors_in([args[0]])
     seeds = [kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")]
-    for output, seed in zip(
-        outputs, _listed(next((x for x in seeds if x is not None), ())), strict=False
-    ):
-        if seed is not None and isinstance(seed, GlobalTensor) != isinstance(output, GlobalTensor):
+    given = next((x if isinstance(x, list | tuple) else [x] for x in seeds if x is not None), [])
+    for output, seed in zip(outputs, given, strict=False):
+        if seed is not None and isinstance(seed, Wrapper) != isinstance(output, Wrapper):
             raise RuntimeError(
                 "The gradient of a global tensor must be global, and that of a local one local. "
                 "Convert it with to_global or to_local."
             )
     with without_subclass_functions():
         for output in outputs:
-            if isinstance(output, GlobalTensor) and output.requires_grad:
+            if isinstance(output, Wrapper) and output.requires_grad:
                 keep_layout_of_gradient(output)
     # On a GPU, torch would run backward on a thread of its own, and not as this rank.
     with torch.autograd.set_multithreading_enabled(False):
@@ -159,20 +180,16 @@ def _backward(func: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any
         return result
     with without_subclass_functions():
         return tuple(
-            as_global(grad, x.placement)
-            if isinstance(x, GlobalTensor) and grad is not None
-            else adopt(grad, tensors_in(seeds))
+            as_global(type(x), grad, x._state.spec.layout.placement)
+            if isinstance(x, Wrapper) and grad is not None
+            else adopt(local_class, grad, tensors_in(seeds))
             for x, grad in zip(args[1], result, strict=True)
         )
 
 
-def _listed(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def _tensor_split(input: Any, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Torch reads a tensor of indices straight from memory."""
-    if not isinstance(indices, GlobalTensor):
+    if not isinstance(indices, Wrapper):
         return NotImplemented
     return torch.tensor_split(input, indices.tolist(), *args, **kwargs)
 
@@ -189,8 +206,15 @@ def _check_device(tensor: Any, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
-_ROUTES = {
-    **PRODUCTS,
+# Functions that torch would turn into operators in a way that does not suit global tensors. Each
+# route returns NotImplemented if torch's way serves after all.
+_ROUTES: dict[Any, Callable[..., Any]] = {
+    torch.matmul: matmul,
+    torch.linalg.matmul: matmul,
+    torch.Tensor.matmul: matmul,
+    torch.Tensor.__matmul__: matmul,
+    torch.nn.functional.linear: linear,
+    torch.nn.functional.scaled_dot_product_attention: attention,
     pack_padded_sequence: _refuse_packing,
     torch.tensor_split: _tensor_split,
     torch.Tensor.tensor_split: _tensor_split,

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from globaltensor._tensor import fingerprint
+from globaltensor._ops.random import drawing_alike
+from globaltensor._state import fingerprints
+from globaltensor._state.state import Cause, State, from_whole
+from globaltensor._state.wrapper import AnyWrapper, Wrapper, state_of, wrap
 from globaltensor._tensor.assembly import agree_on_layout
 from globaltensor._tensor.interception import seen_by_modes
-from globaltensor._tensor.random import drawing_alike
-from globaltensor._tensor.state import State, from_whole
-from globaltensor._tensor.tensor import GlobalTensor, Tensor, wrap
 from globaltensor._torch_private import without_torch_function
 from globaltensor._values.box import Box
 from globaltensor._values.device import piece_device
@@ -29,21 +29,22 @@ _RANDOM = (torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal)
 
 @seen_by_modes
 def made_global(
+    cls: type[AnyWrapper],
     make: Any,
     args: Sequence[Any],
     options: Options,
     placement: Any,
     sbp: Any,
     piece_of: PieceMaker | None = None,
-) -> Tensor:
+) -> AnyWrapper:
     """Return the global tensor whose value is ``make(*args, **options)``."""
     with without_torch_function():
         if make is copy_of:
-            return _from_data(args[0], options, placement, sbp)
+            return _from_data(cls, args[0], options, placement, sbp)
         layout = _layout(placement, sbp, options)
         if piece_of is None:
-            return made_whole(make, args, options, layout)
-        return _made_in_pieces(make, args, options, layout, piece_of)
+            return made_whole(cls, make, args, options, layout)
+        return _made_in_pieces(cls, make, args, options, layout, piece_of)
 
 
 def copy_of(data: Any, requires_grad: bool = False, **options: Any) -> torch.Tensor:
@@ -52,7 +53,9 @@ def copy_of(data: Any, requires_grad: bool = False, **options: Any) -> torch.Ten
     return torch.tensor(data, requires_grad=requires_grad, **options)
 
 
-def made_whole(make: Any, args: Sequence[Any], options: Options, layout: Layout) -> Tensor:
+def made_whole(
+    cls: type[AnyWrapper], make: Any, args: Sequence[Any], options: Options, layout: Layout
+) -> AnyWrapper:
     """Run a torch factory on every rank, and keep each rank's piece."""
     world, name, draws = current_world(), make.__name__, make in _RANDOM
     device = piece_device(layout.placement.type, world)
@@ -65,13 +68,19 @@ def made_whole(make: Any, args: Sequence[Any], options: Options, layout: Layout)
         whole = made.detach()
         check_split_dims(layout, whole.shape)
         has_values = not draws and not name.startswith("empty")
-        origin = hash((seed, *whole.shape, fingerprint.of_data(whole) if has_values else 0))
-        return _leaf(from_whole(whole, layout, world, origin), made.requires_grad)
+        of_values = fingerprints.of_data(whole) if has_values else seed
+        fingerprint = fingerprints.combine(of_values, *whole.shape)
+        return _leaf(cls, from_whole(whole, layout, world, fingerprint), made.requires_grad)
 
 
 def _made_in_pieces(
-    make: Any, args: Sequence[Any], options: Options, layout: Layout, piece_of: PieceMaker
-) -> Tensor:
+    cls: type[AnyWrapper],
+    make: Any,
+    args: Sequence[Any],
+    options: Options,
+    layout: Layout,
+    piece_of: PieceMaker,
+) -> AnyWrapper:
     world = current_world()
     device = piece_device(layout.placement.type, world)
     like = make(*args, **{**options, "device": "meta"})
@@ -82,16 +91,18 @@ def _made_in_pieces(
         piece = piece_of(box, like, device)
     else:
         piece = like.new_zeros(layout.piece_shape(spec.shape, world.rank), device=device)
-    origin = fingerprint.of_text(f"{make.__name__} {args} {spec.shape}")
-    return _leaf(State(piece, spec, world, origin), like.requires_grad)
+    fingerprint = fingerprints.of_text(f"{make.__name__} {args} {spec.shape}")
+    return _leaf(cls, State(piece, spec, world, fingerprint), like.requires_grad)
 
 
-def _from_data(data: Any, options: Options, placement: Any, sbp: Any) -> Tensor:
+def _from_data(
+    cls: type[AnyWrapper], data: Any, options: Options, placement: Any, sbp: Any
+) -> AnyWrapper:
     world = current_world()
-    data = data._whole("tensor") if isinstance(data, Tensor) else data
+    data = state_of(data).gather(Cause("tensor")) if isinstance(data, Wrapper) else data
     made = copy_of(data, **{name: value for name, value in options.items() if name != "device"})
-    whole, digest = made.detach(), fingerprint.of_data(made)
-    note = f"{whole.dtype} of shape {tuple(whole.shape)}, checksum {digest:08x}"
+    whole, of_values = made.detach(), fingerprints.of_data(made)
+    note = f"{whole.dtype} of shape {tuple(whole.shape)}, checksum {of_values:08x}"
     layout, notes = agree_on_layout(
         world, Intent("tensor"), lambda: (_layout(placement, sbp, options), note)
     )
@@ -104,7 +115,8 @@ def _from_data(data: Any, options: Options, placement: Any, sbp: Any) -> Tensor:
             )
         )
     check_split_dims(layout, whole.shape)
-    return _leaf(from_whole(whole, layout, world, hash((digest, *whole.shape))), made.requires_grad)
+    fingerprint = fingerprints.combine(of_values, *whole.shape)
+    return _leaf(cls, from_whole(whole, layout, world, fingerprint), made.requires_grad)
 
 
 def _layout(placement: Any, sbp: Any, options: Options) -> Layout:
@@ -116,7 +128,7 @@ def _layout(placement: Any, sbp: Any, options: Options) -> Layout:
     return parse_layout(placement, sbp, current_world().size)
 
 
-def _leaf(state: State, requires_grad: bool) -> GlobalTensor:
-    result = wrap(state)
+def _leaf(cls: type[AnyWrapper], state: State, requires_grad: bool) -> AnyWrapper:
+    result = wrap(cls, state)
     result.requires_grad_(requires_grad)
     return result

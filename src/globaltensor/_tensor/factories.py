@@ -8,8 +8,8 @@ import torch
 from globaltensor._naming import public
 from globaltensor._tensor.calls import adopt
 from globaltensor._tensor.creation import Options, PieceMaker, copy_of, made_global
-from globaltensor._tensor.operands import tensors_in
-from globaltensor._tensor.tensor import Tensor
+from globaltensor._tensor.tensor import GlobalTensor, Tensor
+from globaltensor._values.arguments import tensors_in
 from globaltensor._values.box import Box, extent
 from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement
@@ -196,5 +196,5 @@ def _made(
     piece_of: PieceMaker | None = None,
 ) -> Tensor:
     if placement is None and sbp is None:
-        return adopt(make(*args, **options), tensors_in(options.values()))  # type: ignore[no-any-return]
-    return made_global(make, args, options, placement, sbp, piece_of)
+        return adopt(Tensor, make(*args, **options), tensors_in(options.values()))  # type: ignore[no-any-return]
+    return made_global(GlobalTensor, make, args, options, placement, sbp, piece_of)

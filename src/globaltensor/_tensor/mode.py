@@ -11,9 +11,9 @@ from globaltensor._naming import public
 from globaltensor._tensor.calls import BACKWARD_FUNCTIONS, trust
 from globaltensor._tensor.creation import made_whole
 from globaltensor._tensor.interception import seen_by_modes
-from globaltensor._tensor.operands import operands
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._torch_private import device_constructors
+from globaltensor._values.arguments import operands
 from globaltensor._values.layout import Layout, parse_placement, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
@@ -56,7 +56,7 @@ class _GlobalFactories(TorchFunctionMode):
         layout = self._layout
         if (device := kwargs.get("device")) is not None:
             layout = layout.with_type(torch.device(device).type)
-        return made_whole(func, args, kwargs, layout)
+        return made_whole(GlobalTensor, func, args, kwargs, layout)
 
 
 _KEPT_AS_THEY_ARE = {

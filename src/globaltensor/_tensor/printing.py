@@ -4,17 +4,17 @@ import re
 
 import torch
 
-from globaltensor._tensor.events import Cause
-from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of
+from globaltensor._state.state import Cause
+from globaltensor._state.wrapper import Wrapper, state_of
 from globaltensor._torch_private import without_torch_function
 
 _WIDTH = 80
 _INDENT = " " * len("tensor(")
 
 
-def describe(tensor: Tensor) -> str:
+def describe(tensor: torch.Tensor) -> str:
     with without_torch_function():
-        if not isinstance(tensor, GlobalTensor):
+        if not isinstance(tensor, Wrapper):
             return _joined(repr(tensor.detach())[:-1], _autograd_details(tensor))
         state = tensor._state
         if state.world.is_over:
@@ -22,7 +22,8 @@ def describe(tensor: Tensor) -> str:
             values = opening + _values(state.piece).removeprefix("tensor(")
         else:
             values = _values(state_of(tensor).gather(Cause("print")))
-        details = [f"placement={tensor.placement}", f"sbp={tensor.sbp}", f"dtype={tensor.dtype}"]
+        layout = state.spec.layout
+        details = [f"placement={layout.placement}", f"sbp={layout.sbp}", f"dtype={tensor.dtype}"]
         return _joined(values, details + _autograd_details(tensor))
 
 
@@ -30,7 +31,7 @@ def _values(tensor: torch.Tensor) -> str:
     return re.sub(r",\s+(dtype=torch\.\w+|device='[\w:]+')", "", repr(tensor)[:-1])
 
 
-def _autograd_details(tensor: Tensor) -> list[str]:
+def _autograd_details(tensor: torch.Tensor) -> list[str]:
     if tensor.grad_fn is not None:
         return [f"grad_fn=<{type(tensor.grad_fn).__name__}>"]
     return ["requires_grad=True"] if tensor.requires_grad else []

@@ -1,7 +1,6 @@
 """The class of local tensors, and its subclass for global ones."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any, NoReturn, Self
 
@@ -9,19 +8,15 @@ import numpy.typing as npt
 import torch
 
 from globaltensor._naming import public
-from globaltensor._tensor.events import Cause
+from globaltensor._ops.dispatch import dispatch
+from globaltensor._state.state import Cause
+from globaltensor._state.wrapper import Wrapper, rebind, state_of, wrap
+from globaltensor._tensor import calls, conversions, creation, printing, requests
 from globaltensor._tensor.interception import seen_by_modes
-from globaltensor._tensor.state import State
-from globaltensor._torch_private import (
-    make_wrapper,
-    set_data,
-    set_lazy_bits,
-    without_torch_function,
-)
+from globaltensor._torch_private import PARAMETER_MARK, without_torch_function
 from globaltensor._values.layout import SbpArgument, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._values.sbp import Sbp
-from globaltensor._world.current import current_world
 
 
 @public("globaltensor.Tensor")
@@ -30,7 +25,7 @@ class Tensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return calls.call(func, types, args, kwargs or {})
+        return calls.call_on_local(Tensor, func, types, args, kwargs or {})
 
     @property
     def is_global(self) -> bool:
@@ -68,7 +63,7 @@ class Tensor(torch.Tensor):
         copy: bool = False,
     ) -> "Tensor":
         """Lay this tensor out on ``placement`` as ``sbp`` describes."""
-        return conversions.to_global(self, placement, sbp, grad_sbp, check_meta, copy)
+        return to_global(self, placement, sbp, grad_sbp, check_meta, copy)
 
     def local_to_global(
         self,
@@ -81,7 +76,7 @@ class Tensor(torch.Tensor):
         """Make a global tensor whose pieces are the ranks' local tensors."""
         if self.is_global:
             raise RuntimeError("This tensor is global already. Use to_global or global_to_global.")
-        return conversions.to_global(self, placement, sbp, None, check_meta, copy)
+        return to_global(self, placement, sbp, None, check_meta, copy)
 
     def global_to_global(
         self,
@@ -94,11 +89,11 @@ class Tensor(torch.Tensor):
     ) -> "Tensor":
         """Return the same value under another placement or SBP."""
         tensor = _as_global(self, "global_to_global")
-        return conversions.to_global(tensor, placement, sbp, grad_sbp, check_meta, copy)
+        return to_global(tensor, placement, sbp, grad_sbp, check_meta, copy)
 
     def to_local(self, *, copy: bool = False) -> "Tensor":
         """Return the calling rank's piece of this global tensor."""
-        return conversions.to_local(_as_global(self, "to_local"), copy)
+        return to_local(_as_global(self, "to_local"), copy)
 
     def to_consistent(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Raise an error that points to ``to_global``, which replaced this method."""
@@ -134,7 +129,7 @@ class Tensor(torch.Tensor):
         with without_torch_function():
             # Torch's own deepcopy of the data keeps tensors that share memory together.
             if isinstance(alias, GlobalTensor):
-                twin: Any = wrap(deepcopy(state_of(alias), memo))
+                twin: Any = wrap(GlobalTensor, deepcopy(state_of(alias), memo))
             else:
                 twin = deepcopy(alias.detach(), memo)
                 twin.__class__ = type(alias)
@@ -173,16 +168,12 @@ def _reads_number(name: str) -> Callable[[Tensor], Any]:
     return read
 
 
-class GlobalTensor(Tensor):
-    """Has the shape of the whole tensor and no memory. The piece is in its state."""
+class GlobalTensor(Wrapper, Tensor):
+    """The class of global tensors. Every call on one passes through these two hooks of torch's."""
 
-    __slots__ = ("_has_gradient_hook", "_state")
-    _has_gradient_hook: bool
-    _state: State
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return dispatch.dispatch(op, args, kwargs or {})
+    __torch_function__ = classmethod(calls.call_on_global)
+    __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+    _local_class = Tensor
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
@@ -190,7 +181,7 @@ class GlobalTensor(Tensor):
                 raise RuntimeError("The data of a global tensor must be global. Use to_global.")
             return rebind(self, state_of(value), value)
         super().__setattr__(name, value)
-        if name == "_is_param":  # how torch.nn.Parameter marks a tensor subclass
+        if name == PARAMETER_MARK:
             self._state = self._state.alias(self._state.spec.as_weight())
         return None
 
@@ -211,7 +202,9 @@ class GlobalTensor(Tensor):
     def new_tensor(self, data: Any, **options: Any) -> Tensor:  # type: ignore[override]
         layout = replicated(self.placement)
         options = {"dtype": self.dtype, **options, "device": None}
-        made = factories.tensor(data, placement=layout.placement, sbp=layout.sbp, **options)
+        made = creation.made_global(
+            GlobalTensor, creation.copy_of, [data], options, layout.placement, layout.sbp
+        )
         kept = self._state.spec.layout.inherited_by(made.ndim)
         return made.detach().to_global(sbp=kept.sbp).requires_grad_(made.requires_grad)  # type: ignore[attr-defined, no-any-return]
 
@@ -221,51 +214,36 @@ for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_", "untyped
 for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
     setattr(GlobalTensor, _name, _reads_number(_name))
 
-_set_state = GlobalTensor._state.__set__  # type: ignore[attr-defined]
 torch.serialization.add_safe_globals([Tensor])
 
 
-def wrap(state: State) -> GlobalTensor:
-    spec = state.spec
-    tensor: GlobalTensor = make_wrapper(
-        GlobalTensor, spec.shape, spec.stride, spec.offset, None, spec.dtype, torch.strided,
-        state.piece.device,
-    )  # fmt: skip
-    if spec.conj or spec.neg:
-        set_lazy_bits(tensor, spec.conj, spec.neg)
-    _set_state(tensor, state)
-    return tensor
-
-
-def viewing(base: torch.Tensor) -> AbstractContextManager[None]:
-    """Return the mode in which to make a view: it is an inference tensor only if its base is."""
-    if base.is_inference() == torch.is_inference_mode_enabled():
-        return nullcontext()
-    return torch.inference_mode(base.is_inference())
-
-
-def wrap_view(state: State, base: torch.Tensor) -> GlobalTensor:
-    with viewing(base):
-        return wrap(state)
-
-
-def rebind(tensor: GlobalTensor, state: State, base: GlobalTensor | None = None) -> None:
-    """Make an existing tensor stand for ``state``, which is its own memory or that of ``base``."""
+@seen_by_modes
+def to_global(
+    tensor: torch.Tensor,
+    placement: Any,
+    sbp: Any,
+    grad_sbp: Any = None,
+    check_meta: bool | None = None,
+    copy: bool = False,
+    label: str = "",
+) -> GlobalTensor:
+    """``label`` names the tensor within a module or container, so that ranks cannot mix them up."""
     with without_torch_function():
-        set_data(tensor, wrap_view(state, tensor if base is None else base))
-    tensor._state = state.alias(state.spec.as_weight()) if tensor._state.spec.is_weight else state
+        if isinstance(tensor, GlobalTensor):
+            return requests.global_to_global(
+                tensor, placement, sbp, grad_sbp, bool(check_meta), copy
+            )
+        checks = check_meta is None or check_meta
+        return requests.local_to_global(GlobalTensor, tensor, placement, sbp, checks, copy, label)
 
 
-def state_of(tensor: GlobalTensor) -> State:
-    """Return the state of a tensor, which must be the calling rank's own."""
-    state, world = tensor._state, current_world()
-    if state.world is not world:
-        raise RuntimeError(
-            f"This global tensor belongs to rank {state.world.rank} of {state.world.size}, but "
-            f"another rank or run is using it (rank {world.rank} of {world.size}). Create global "
-            "tensors inside the function that simulate runs, and return x.numpy() or x.to_local()."
-        )
-    return state
+@seen_by_modes
+def to_local(tensor: GlobalTensor, copy: bool = False) -> Tensor:
+    with without_torch_function():
+        if tensor._state.world.is_over:
+            piece = tensor._state.piece
+            return (piece.clone() if copy else piece).as_subclass(Tensor)
+        return conversions.to_piece(tensor, copy)  # type: ignore[no-any-return]
 
 
 def _as_global(tensor: Tensor, attribute: str) -> GlobalTensor:
@@ -275,6 +253,3 @@ def _as_global(tensor: Tensor, attribute: str) -> GlobalTensor:
             "Make it global with to_global(placement, sbp)."
         )
     return tensor
-
-
-from globaltensor._tensor import calls, conversions, dispatch, factories, printing  # noqa: E402

@@ -13,19 +13,20 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from globaltensor._tensor import conversions
+from globaltensor._state.state import Cause
+from globaltensor._state.wrapper import state_of
 from globaltensor._tensor.calls import BACKWARD_FUNCTIONS
 from globaltensor._tensor.creation import made_global
-from globaltensor._tensor.events import Cause
 from globaltensor._tensor.interception import seen_by_modes
+from globaltensor._tensor.local_map import run_on_pieces
 from globaltensor._tensor.mode import global_factories
-from globaltensor._tensor.operands import operands, substitute
-from globaltensor._tensor.tensor import GlobalTensor, Tensor, state_of
+from globaltensor._tensor.tensor import GlobalTensor, Tensor, to_global, to_local
 from globaltensor._torch_private import (
     device_constructors,
     mark_as_parameter,
     without_torch_function,
 )
+from globaltensor._values.arguments import operands, substitute
 from globaltensor._values.layout import Layout, SbpArgument, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._values.sbp import Sbp
@@ -34,7 +35,7 @@ from globaltensor._world.rank_state import RankState
 _LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
 
 
-class Site(NamedTuple):
+class CallId(NamedTuple):
     """Names a call, so that another run of the same code can recognise it."""
 
     function: str
@@ -67,10 +68,10 @@ class Interceptor(TorchFunctionMode):
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def site(self, func: Any, detail: Hashable = None) -> Site:
+    def call_id(self, func: Any, detail: Hashable = None) -> CallId:
         key = getattr(func, "__name__", ""), _calling_line(), detail
         self._seen[key] += 1
-        return Site(*key, self._seen[key])
+        return CallId(*key, self._seen[key])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -110,7 +111,7 @@ class Whole(Tensor):
         return self.to_global(*args, **kwargs)
 
     def to_local(self, *, copy: bool = False) -> Tensor:
-        return conversions.to_local(self, copy)  # type: ignore[arg-type]
+        return to_local(self, copy)  # type: ignore[arg-type]
 
 
 @seen_by_modes
@@ -135,13 +136,15 @@ class PlainRun(Interceptor):
                 return func(*args, **kwargs)
             if func is global_factories:
                 return self._global_mode(*args)
-            if func is conversions.to_global:
+            if func is to_global:
                 given = arguments_of(func, args, kwargs)
                 return self.to_global(*(given[x] for x in ("tensor", "placement", "sbp", "copy")))
-            if func is conversions.to_local:
+            if func is to_local:
                 return self.to_local(**arguments_of(func, args, kwargs))
             if func is made_global:
-                return self.made_global(*args[:5])
+                return self.made_global(*args[1:6])
+            if func is run_on_pieces:  # with one rank, the pieces are the whole tensors
+                return self.call(args[0], args[3:], kwargs)
             args = [self._device if isinstance(arg, torch.device) else arg for arg in args]
             if kwargs.get("device") is not None or func in device_constructors():
                 kwargs = {**kwargs, "device": self._device}

@@ -1,17 +1,18 @@
 """The operators' rules as tables, for ``signatures`` and for the reference."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 from globaltensor._naming import public
-from globaltensor._rules.matmul import matmul
-from globaltensor._rules.rule import Call, Rule, all_broadcast
-from globaltensor._rules.table import RULES, X, like, rule_for
-from globaltensor._tensor.decompositions import DECOMPOSITIONS
-from globaltensor._tensor.random import may_draw
-from globaltensor._torch_private import Operator, is_composite, is_dispatched, schema
+from globaltensor._ops.random import may_draw
+from globaltensor._ops.registry import entry_of
+from globaltensor._rules.call import Call, like
+from globaltensor._rules.notation import all_broadcast
+from globaltensor._rules.rule import Rule
+from globaltensor._rules.tables import RULES
+from globaltensor._rules.tables.products import matmul
+from globaltensor._torch_private import CustomOperator, Operator, Packet, overloads, schema
 
 # The operator that does the work of a well-known function.
 _WORKERS = {
@@ -32,37 +33,49 @@ _WORKERS = {
 @public("globaltensor.signatures")
 def signatures(op: Any) -> None:
     """Print the layouts under which an operator needs no communication."""
+    name, ops = operators_named(op, "signatures")
+    rules = dict.fromkeys(rule for each in ops for rule in entry_of(each).rules)
+    tables = [table for rule in rules for table in _tables(rule, ops)]
+    print("\n".join(tables) or _without_example(name, ops))
+
+
+def operators_named(op: Any, action: str) -> tuple[str, list[Operator]]:
+    """Return the name of what a user calls an operator, and the overloads that it may mean."""
+    if isinstance(op, Operator | Packet | CustomOperator):
+        ops = overloads(op)
+        if ops and ops[0].namespace != "aten":
+            return schema(ops[0]).name, ops
     name = op if isinstance(op, str) else getattr(op, "__name__", None)
     if not isinstance(name, str):
-        raise TypeError(f"signatures needs an operator or its name, such as torch.mm, not {op!r}.")
-    name = name.strip("_") if name.startswith("__") else name
+        raise TypeError(f"{action} needs an operator or its name, such as torch.mm, not {op!r}.")
+    namespace, _, name = name.rpartition("::")
+    name, _, overload = (name.strip("_") if name.startswith("__") else name).partition(".")
     name = _WORKERS.get(name, name)
-    base = name.partition(".")[0].removesuffix("_")
-    keys = [key for key in RULES if key.partition(".")[0] == base]
-    keys = [name] if name in keys else keys
-    print("\n".join(map(table, keys)) if keys else _undeclared(base, isinstance(op, str)))
+    library = getattr(torch.ops, namespace or "aten")
+    packet = matmul if name == "matmul" else getattr(library, name, None)
+    ops = overloads(packet) if isinstance(packet, Operator | Packet) else []
+    ops = [each for each in ops if any(x.takes_tensors for x in schema(each).arguments)]
+    if not ops and isinstance(op, str):
+        raise ValueError(f"Torch has no operator named {name!r}. Pass one such as torch.mm.")
+    return name, [each for each in ops if schema(each).overload == overload] or ops
 
 
-def example_call(key: str) -> Call:
-    """Return the call with which the rule under ``key`` is declared."""
-    name, _, overload = key.partition(".")
-    example = RULES[key].example
-    for op in [matmul] if name == "matmul" else _overloads(name):
-        if overload in ("", schema(op).overload) and rule_for(op) is RULES[key]:
-            with suppress(RuntimeError, TypeError):  # the example is for another overload
-                return Call(op, example, {}, op(*example))
-    raise AssertionError(f"the example of {key} fits no overload")
+def built_in_tables() -> list[str]:
+    tables = [_table(rule, rule.example_calls(op)[0]) for rule in RULES for op in rule.ops]
+    return sorted(tables, key=lambda table: table.lstrip("_"))
 
 
-def table(key: str) -> str:
-    return _table(RULES[key], example_call(key))
+def _tables(rule: Rule, ops: list[Operator]) -> list[str]:
+    """An in-place operator has the table of the plain one."""
+    name = schema(ops[0]).name.removesuffix("_")
+    own = [op for op in rule.ops if schema(overloads(op)[0]).name.removesuffix("_") == name]
+    return [_table(rule, rule.example_calls(op)[0]) for op in own]
 
 
 def _table(rule: Rule, call: Call) -> str:
-    declared = schema(call.op)
-    given = zip(declared.arguments, rule.example or [X] * len(call.inputs), strict=False)
-    arguments = ", ".join(f"{argument.name}={_in_short(value)}" for argument, value in given)
-    lines = [f"{declared.name}({arguments})"]
+    given = [*zip(call.arguments, call.args, strict=False), *call.kwargs.items()]
+    arguments = ", ".join(f"{name}={_in_short(value)}" for name, value in given)
+    lines = [f"{schema(call.op).name}({arguments})"]
     for signature in (*rule.signatures(call), all_broadcast(call)):
         note = f"  (if the number of pieces divides {signature.granule})"
         lines.append(f"  {signature}{note if signature.granule else ''}")
@@ -75,45 +88,16 @@ def _in_short(value: Any) -> str:
     return f"[{', '.join(map(_in_short, value))}]" if isinstance(value, list) else repr(value)
 
 
-def _overloads(name: str) -> list[Operator]:
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    found = [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
-    return [
-        op
-        for op in found
-        if is_dispatched(op) and any(x.takes_tensors for x in schema(op).arguments)
-    ]
-
-
-def _undeclared(name: str, was_spelled: bool) -> str:
-    if name == "linear":  # a product whose second factor is transposed
-        args: tuple[Any, ...] = like(3, 4, 6), like(5, 6), "bmk,nk->bmn"
-        rows = _table(RULES["matmul"], Call(matmul, args, {}, matmul(*args))).partition("\n")[2]
-        return f"linear(input={_in_short(args[0])}, weight={_in_short(args[1])})\n{rows}"
-    overloads = _overloads(name)
-    if not overloads and was_spelled:
-        raise ValueError(f"Torch has no operator named {name!r}. Pass one such as torch.mm.")
-    for op in overloads:
-        if (rule := rule_for(op)) is not None:
-            args = tuple(X if each.takes_tensors else 1 for each in schema(op).arguments)
-            return _table(rule, Call(op, args, {}, [X] * 2 if name == "frexp" else X))
-    is_restated = any(key.partition(".")[0] == name for key in DECOMPOSITIONS)
-    if is_restated or not overloads or any(map(is_composite, overloads)):
+def _without_example(name: str, ops: list[Operator]) -> str:
+    for op in ops:
+        if rules := entry_of(op).rules:  # pointwise, so any tensors of one shape serve
+            args = [like(4, 6) for each in schema(op).arguments if each.takes_tensors]
+            names = [each.name for each in schema(op).arguments if each.takes_tensors]
+            results = args[:1] * len(schema(op).returned_arguments)
+            call = Call(op, (), dict(zip(names, args, strict=True)), results)
+            return _table(rules[0], call)
+    if not ops or any(each.is_restatement for op in ops for each in entry_of(op).handlers):
         return f"{name} is made of other operators. To see which, run it inside record()."
-    if any(map(may_draw, overloads)):
+    if any(map(may_draw, ops)):
         return f"{name} is random: every rank draws the whole result, and keeps its piece."
     return f"{name} has no rule: its inputs are gathered to B, and its results are B."
-
-
-def setup(app: Any) -> dict[str, Any]:
-    """Give Sphinx the directive ``signature-tables``, which shows the table of every rule."""
-    from docutils import nodes  # type: ignore[import-untyped, unused-ignore]
-    from sphinx.util.docutils import SphinxDirective
-
-    class SignatureTables(SphinxDirective):
-        def run(self) -> list[nodes.Node]:
-            tables = [table(key) for key in sorted(RULES, key=lambda key: key.lstrip("_"))]
-            return [nodes.literal_block(text, text, language="text") for text in tables]
-
-    app.add_directive("signature-tables", SignatureTables)
-    return {"parallel_read_safe": True}

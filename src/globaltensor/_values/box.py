@@ -32,8 +32,14 @@ def overlap(first: Box, second: Box) -> Box:
     )
 
 
+def relative(inner: Box, outer: Box) -> Box:
+    """Return the part of ``inner`` that lies in ``outer``, counted from the start of ``outer``."""
+    return tuple(
+        range(*(min(max(end - b.start, 0), len(b)) for end in (a.start, a.stop)))
+        for a, b in zip(inner, outer, strict=True)
+    )
+
+
 def within(inner: Box, outer: Box) -> tuple[slice, ...]:
     """Return the index that selects ``inner`` from a tensor that holds ``outer``."""
-    return tuple(
-        slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True)
-    )
+    return tuple(slice(part.start, part.stop) for part in relative(inner, outer))

@@ -1,12 +1,20 @@
 """A placement with one SBP for each of its axes, and the piece that this gives each rank."""
 
 import math
+import reprlib
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from globaltensor._values.box import Box, Shape, cut, extent, whole
-from globaltensor._values.placement import Placement, grid_shape, members, position
+from globaltensor._values.box import Box, Shape, cut, extent, relative, whole
+from globaltensor._values.placement import (
+    Placement,
+    grid_shape,
+    in_short,
+    members,
+    position,
+    ranks_in_short,
+)
 from globaltensor._values.sbp import Sbp, broadcast, partial_sum, short_name, split_dim
 
 SbpArgument = Sbp | Sequence[Sbp]
@@ -15,6 +23,8 @@ SbpArgument = Sbp | Sequence[Sbp]
 class Layout(NamedTuple):
     placement: Placement
     sbp: tuple[Sbp, ...]
+    # For a part of a larger tensor, whose cuts it keeps: that tensor's shape, and the part.
+    window: tuple[Shape, Box] | None = None
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -75,17 +85,17 @@ def _box(layout: Layout, shape: Shape, rank: int) -> Box | None:
     coordinates = position(layout.placement, rank)
     if coordinates is None:
         return None
-    box = whole(shape)
+    box = whole(layout.window[0] if layout.window else shape)
     for sbp, size, index in zip(layout.sbp, grid_shape(layout.placement), coordinates, strict=True):
         if (dim := split_dim(sbp)) is not None:
             box = cut(box, dim, size, index)
-    return box
+    return relative(box, layout.window[1]) if layout.window else box
 
 
 @lru_cache(maxsize=1024)
 def _in_words(layout: Layout) -> str:
     names, placement = ",".join(map(short_name, layout.sbp)), layout.placement
-    return f"{names} on {placement.type} {placement.ranks.tolist()}"
+    return f"{names} on {placement.type} {ranks_in_short(placement)}"
 
 
 def replicated(placement: Placement) -> Layout:
@@ -103,7 +113,8 @@ def parse_layout(placement: Any, sbp: Any, world_size: int) -> Layout:
     """Return the layout that a user's arguments describe, or say what is wrong with them."""
     if not isinstance(placement, Placement):
         raise TypeError(
-            f'placement must be a placement, such as placement("cpu", [0, 1]), not {placement!r}.'
+            'placement must be a placement, such as placement("cpu", [0, 1]), '
+            f"not {reprlib.repr(placement)}."
         )
     entries = tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)
     if not all(isinstance(entry, Sbp) for entry in entries):
@@ -113,14 +124,14 @@ def parse_layout(placement: Any, sbp: Any, world_size: int) -> Layout:
         )
     if (highest := max(members(placement))) >= world_size:
         raise ValueError(
-            f"Every rank of a placement must exist, but {placement} has rank {highest} and the "
-            f"world size is {world_size}. Use ranks below {world_size}, or start more: "
+            f"Every rank of a placement must exist, but {in_short(placement)} has rank {highest} "
+            f"and the world size is {world_size}. Use ranks below {world_size}, or start more: "
             f"globaltensor run -n {highest + 1} script.py"
         )
     if len(entries) != (axes := len(grid_shape(placement))):
         raise ValueError(
-            f"sbp needs one entry for each dimension of the placement's grid, but {placement} has "
-            f"{axes} and sbp={list(entries)} has {len(entries)}. "
+            "sbp needs one entry for each dimension of the placement's grid, but "
+            f"{in_short(placement)} has {axes} and sbp={list(entries)} has {len(entries)}. "
             f"Pass {axes} of them, such as sbp={[broadcast] * axes}."
         )
     return Layout(placement, entries)

@@ -1,6 +1,8 @@
 """A grid of ranks, and the type of device on which they hold data."""
 
 import math
+import reprlib
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,6 +16,7 @@ from globaltensor._naming import public
 from globaltensor._world.current import current_world
 
 _DEVICE_TYPES = ("cpu", "cuda", "meta")
+_MOST_RANKS_LISTED = 16
 
 
 @public("globaltensor.placement")
@@ -36,13 +39,13 @@ class Placement:
         self._hash = hash((_DEVICE_TYPES.index(type), self._grid, self._flat))
         if min(self._flat) < 0:
             raise ValueError(
-                f"A rank cannot be negative, but ranks={grid.tolist()} has {min(self._flat)}. "
-                "Ranks count from 0."
+                f"A rank cannot be negative, but ranks={ranks_in_short(self)} has "
+                f"{min(self._flat)}. Ranks count from 0."
             )
         if len(self._index_of) < len(self._flat):
             repeated = Counter(self._flat).most_common(1)[0][0]
             raise ValueError(
-                f"A placement cannot have duplicate ranks, but ranks={grid.tolist()} has "
+                f"A placement cannot have duplicate ranks, but ranks={ranks_in_short(self)} has "
                 f"rank {repeated} more than once. List each rank once."
             )
 
@@ -86,17 +89,35 @@ def _grid_of(ranks: Any) -> npt.NDArray[np.integer]:
         grid = np.asarray(ranks.tolist() if isinstance(ranks, torch.Tensor) else ranks)
     except ValueError:
         raise ValueError(
-            f"The ranks of a placement must form a rectangular grid, but {ranks!r} is ragged. "
-            "Give every row the same length, as in [[0, 1], [2, 3]]."
+            f"The ranks of a placement must form a rectangular grid, but {reprlib.repr(ranks)} "
+            "is ragged. Give every row the same length, as in [[0, 1], [2, 3]]."
         ) from None
     if grid.size == 0:
-        raise ValueError(f"A placement needs at least one rank, but ranks={ranks!r} has none.")
+        raise ValueError(
+            f"A placement needs at least one rank, but {reprlib.repr(ranks)} has none."
+        )
     if grid.ndim == 0 or grid.dtype.kind not in "iu":
         raise TypeError(
             f"The ranks of a placement are a list of integers, such as [0, 1], or a nested list, "
-            f"not {ranks!r}."
+            f"not {reprlib.repr(ranks)}."
         )
     return grid
+
+
+def ranks_in_short(placement: Placement) -> str:
+    """Return the ranks as text of bounded length, which still tells two placements apart."""
+    flat = placement._flat
+    if len(flat) <= _MOST_RANKS_LISTED:
+        return str(placement.ranks.tolist())
+    size = f"{' x '.join(map(str, placement._grid))} ranks"
+    if flat != tuple(range(flat[0], flat[0] + len(flat))):
+        size += f", checksum {zlib.crc32(placement.ranks.tobytes()):08x}"
+    return f"[{flat[0]}, {flat[1]}, ..., {flat[-1]}] ({size})"
+
+
+def in_short(placement: Placement) -> str:
+    """Return the placement as an error message shows it."""
+    return f'placement(type="{placement.type}", ranks={ranks_in_short(placement)})'
 
 
 def members(placement: Placement) -> tuple[int, ...]:

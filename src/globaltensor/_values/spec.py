@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 
 from globaltensor._torch_private import set_lazy_bits
-from globaltensor._values.box import Shape
+from globaltensor._values.box import Box, Shape, extent
 from globaltensor._values.layout import Layout
 
 
@@ -28,17 +28,30 @@ class Spec:
         """Return the spec of a contiguous copy under ``layout``."""
         return contiguous_spec(layout, self.shape, self.dtype, self.is_weight)
 
+    def part(self, window: Box) -> "Spec":
+        """Return the spec of a part of the tensor, of which each rank keeps what it has."""
+        layout = self.layout._replace(window=(self.shape, window))
+        return contiguous_spec(layout, extent(window), self.dtype, self.is_weight)
+
     def as_weight(self) -> "Spec":
         return spec_of(self.meta(), self.layout, is_weight=True)
 
     def meta(self) -> torch.Tensor:
         """Return a tensor without data that is like the whole one."""
-        dims = zip(self.shape, self.stride, strict=True)
-        last = self.offset + sum(max(size - 1, 0) * stride for size, stride in dims)
-        storage = torch.empty(last + 1, dtype=self.dtype, device="meta")
+        storage = torch.empty(self._last_position + 1, dtype=self.dtype, device="meta")
         whole = storage.as_strided(self.shape, self.stride, self.offset)
         set_lazy_bits(whole, self.conj, self.neg)
         return whole
+
+    def has_memory_for(self, view: "Spec") -> bool:
+        """Return whether the strides and the offset of ``view`` can be applied to this tensor."""
+        is_inside = 0 in view.shape or view._last_position <= self._last_position
+        return is_inside and view.dtype == self.dtype and not self.may_overlap and not self.offset
+
+    @property
+    def _last_position(self) -> int:
+        dims = zip(self.shape, self.stride, strict=True)
+        return self.offset + sum(max(size - 1, 0) * stride for size, stride in dims)
 
     @property
     def may_overlap(self) -> bool:
@@ -54,10 +67,14 @@ class Spec:
 _interned = lru_cache(maxsize=8192)(Spec)
 
 
+def check_dense(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError("A global tensor is dense: it cannot be sparse, nested or quantized.")
+
+
 def spec_of(whole: torch.Tensor, layout: Layout, is_weight: bool = False) -> Spec:
     """Return the spec of a tensor that is like ``whole``, under ``layout``."""
-    if whole.layout != torch.strided or whole.is_quantized or whole.is_nested:
-        raise TypeError("A global tensor is dense: it cannot be sparse, nested or quantized.")
+    check_dense(whole)
     geometry = whole.stride(), whole.storage_offset(), whole.is_conj(), whole.is_neg()
     return _interned(layout, tuple(whole.shape), whole.dtype, *geometry, is_weight)
 

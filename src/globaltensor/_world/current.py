@@ -19,7 +19,7 @@ class _Alone(World):
         sends: Iterable[Send],
         receives: Iterable[Receive],
     ) -> None:
-        raise AssertionError("a plan never sends data from a rank to itself")
+        raise AssertionError("a schedule never sends data from a rank to itself")
 
     def share(self, intent: Intent, note: Note) -> tuple[Note, ...]:
         return (note,)

@@ -52,6 +52,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
     for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]
         names += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    if len(names) > _MOST_LINES:
+        names[3:] = ["...", f"{names[-1]} ({len(ordered)} in all)"]
     return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(names)}"
 
 
@@ -64,6 +66,8 @@ def per_rank(rule: str, values: Mapping[int, str], way_out: str) -> str:
         for rank in sorted(values):
             alike[values[rank]].append(rank)
         lines = [f"  {name_ranks(ranks)}: {value}" for value, ranks in alike.items()]
+        if rest := [rank for ranks in list(alike.values())[_MOST_LINES:] for rank in ranks]:
+            lines[_MOST_LINES:] = [f"  {name_ranks(rest)}: not shown"]
     return "\n".join([rule, *lines, way_out])
 
 

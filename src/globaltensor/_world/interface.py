@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -46,6 +46,8 @@ class World(ABC):
         self.serial = 0
         # True for a simulated rank whose run has returned. Its tensors can only be looked at.
         self.is_over = False
+        # The tools that are watching this rank's work.
+        self.observers: tuple[Any, ...] = ()
 
     @abstractmethod
     def transfer(

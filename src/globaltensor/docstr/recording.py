@@ -126,7 +126,7 @@ add_docstr(
 
 add_docstr(
     Graph.ops,
-    """The operators, forward and backward.
+    """The operators that ran, forward and backward.
 
     Example:
         >>> import globaltensor as flow
@@ -262,13 +262,13 @@ add_docstr(
 
 add_docstr(
     Graph.logical,
-    """Return the same graph without layouts and transfers.
+    """Return the operators as they were called, without layouts and transfers.
 
     Its table numbers the tensors, and its values have None for ``placement`` and ``sbp``.
 
     Note:
-        It lists the operators that ran. Some layouts run one operator as several: ``addmm`` with
-        a partial product is ``mm`` and ``add``, and a mean over a split is ``sum`` and ``div``.
+        It is the same under every layout. The graph itself lists what ran, and some layouts run one
+        operator as several: a mean over a split is ``sum`` and ``div`` there, and ``mean`` here.
 
     Example:
         >>> import globaltensor as flow
@@ -391,7 +391,8 @@ add_docstr(
                                     ``" + "`` where axes differ. Between placements,
                                     ``"reduce"``, ``"gather"``, ``"scatter"``, ``"broadcast"``
                                     or else ``"send"``.
-    ``source``, ``target``          The tensor under each layout, as a :class:`Value`.
+    ``source``, ``target``          The tensor under each layout, as a :class:`Value`. For an
+                                    index or a slice, only the part that is sent.
     ``bytes``                       What all ranks send together. It is never 0.
     ``role``                        A key of :meth:`Graph.bytes_by_role`.
     ``cause``                       The operator or call that needed it, or ``".grad"`` where a

@@ -6,7 +6,7 @@ Plain runs may differ by rank, so they must never decide whether a rank communic
 import math
 from collections.abc import Iterator
 
-from globaltensor._tensor import fingerprint
+from globaltensor._state import fingerprints
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.checking.copies import Copies, copies_of, gradient_copies, share
 from globaltensor._tools.checking.report import Finding, Judge, largest_of
@@ -32,11 +32,11 @@ class Comparison:
             yield from self._of_source(source)
 
     def _of_trusted(self) -> Iterator[Finding]:
-        digests: dict[tuple[str, object], dict[int, int]] = {}
+        data_fingerprints: dict[tuple[str, object], dict[int, int]] = {}
         for rank, trusted in enumerate(share(tuple(self._parallel.trusted.items()))):
-            for key, digest in trusted:
-                digests.setdefault(key, {})[rank] = digest
-        for (name, _), by_rank in digests.items():
+            for key, fingerprint in trusted:
+                data_fingerprints.setdefault(key, {})[rank] = fingerprint
+        for (name, _), by_rank in data_fingerprints.items():
             if len(set(by_rank.values())) > 1:
                 problem = f"global_mode reads it as B, but it differs among {name_ranks(by_rank)}"
                 yield Finding(name, math.nan, False, problem)
@@ -69,7 +69,9 @@ class Comparison:
             other, lack = None, _NO_WHOLE
             if source.is_input and self._reference is None:
                 yield start._replace(remark=f"{_NO_WHOLE}; pass a global one")
-        if other and (self._plain.was_written(other) or _digests(after) != _digests(before)):
+        if other and (
+            self._plain.was_written(other) or _fingerprints_of(after) != _fingerprints_of(before)
+        ):
             final = self._plain.finals[id(other.tensor)]
             yield self._judge.compare(f"{source.name} afterwards", after, final)
 
@@ -92,5 +94,5 @@ class Comparison:
         return self._reference.like(source)
 
 
-def _digests(copies: Copies) -> list[int]:
-    return [fingerprint.of_data(copy) for copy in copies.values()]
+def _fingerprints_of(copies: Copies) -> list[int]:
+    return [fingerprints.of_data(copy) for copy in copies.values()]

@@ -6,11 +6,11 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from globaltensor._tensor import fingerprint
+from globaltensor._state import fingerprints
+from globaltensor._state.state import Cause, State
+from globaltensor._state.wrapper import state_of
 from globaltensor._tensor.assembly import dtype_named
-from globaltensor._tensor.events import Cause
-from globaltensor._tensor.state import State
-from globaltensor._tensor.tensor import GlobalTensor, state_of
+from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._values.layout import Layout, replicated
 from globaltensor._values.placement import Placement, grid_shape
 from globaltensor._values.sbp import broadcast
@@ -46,10 +46,12 @@ def copies_of(tensor: torch.Tensor) -> Copies:
         return {ranks: x for ranks, x in copies.items() if x.numel()} or copies
     state = state_of(tensor)
     piece = state.read()
-    digests = share(fingerprint.of_data(piece))
+    data_fingerprints = share(fingerprints.of_data(piece))
     alike: dict[tuple[int, ...], list[Layout]] = {}
     for replica in _replicas(state.spec.layout):
-        alike.setdefault(tuple(digests[rank] for rank in replica.ranks), []).append(replica)
+        alike.setdefault(tuple(data_fingerprints[rank] for rank in replica.ranks), []).append(
+            replica
+        )
     return {
         tuple(rank for replica in group for rank in replica.ranks): _gathered(
             piece, state.spec.on(group[0]), state.fingerprint()
@@ -83,7 +85,7 @@ def _replicas(layout: Layout) -> list[Layout]:
 
 def _local_copies(tensor: torch.Tensor) -> Copies:
     piece = tensor.detach().resolve_conj().resolve_neg().cpu()
-    notes = share((tuple(piece.shape), str(piece.dtype), fingerprint.of_data(piece)))
+    notes = share((tuple(piece.shape), str(piece.dtype), fingerprints.of_data(piece)))
     copies = {}
     for note in dict.fromkeys(notes):
         ranks = tuple(rank for rank, own in enumerate(notes) if own == note)
@@ -92,8 +94,8 @@ def _local_copies(tensor: torch.Tensor) -> Copies:
     return copies
 
 
-def _gathered(piece: torch.Tensor, spec: Spec, origin: int) -> torch.Tensor:
+def _gathered(piece: torch.Tensor, spec: Spec, fingerprint: int) -> torch.Tensor:
     world = current_world()
     if world.rank not in spec.layout.ranks:
         piece = piece.new_empty(spec.layout.piece_shape(spec.shape, world.rank), dtype=spec.dtype)
-    return State(piece, spec, world, origin).gather(CAUSE).cpu()
+    return State(piece, spec, world, fingerprint).gather(CAUSE).cpu()

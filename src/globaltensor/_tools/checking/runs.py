@@ -12,23 +12,24 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from globaltensor._nn.trees import leaves, map_tensors
-from globaltensor._tensor import fingerprint
+from globaltensor._state import fingerprints
+from globaltensor._state.state import from_whole
+from globaltensor._state.wrapper import wrap
 from globaltensor._tensor.calls import trust
-from globaltensor._tensor.operands import operands, tensors_in
-from globaltensor._tensor.state import from_whole
-from globaltensor._tensor.tensor import GlobalTensor, wrap
+from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.checking.copies import same_on_all_ranks, share
 from globaltensor._tools.checking.sources import Source, Sources
 from globaltensor._tools.plain import (
+    CallId,
     Interceptor,
     PlainRun,
-    Site,
     Whole,
     as_whole,
     generators_kept,
     layout_of,
 )
 from globaltensor._torch_private import in_backward, without_torch_function
+from globaltensor._values.arguments import operands, tensors_in
 from globaltensor._values.layout import Layout
 from globaltensor._world import current
 
@@ -40,7 +41,7 @@ class Outcome:
     """What the plain run gave."""
 
     finals: Mapping[int, torch.Tensor]
-    digests: dict[int, int]
+    data_fingerprints: dict[int, int]
     used: set[int]
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
     gradients: Tensors = field(default_factory=dict)
@@ -49,7 +50,7 @@ class Outcome:
 
     def was_written(self, source: Source) -> bool:
         key = id(source.tensor)
-        return fingerprint.of_data(self.finals[key]) != self.digests[key]
+        return fingerprints.of_data(self.finals[key]) != self.data_fingerprints[key]
 
 
 class ParallelRun(Interceptor):
@@ -59,8 +60,8 @@ class ParallelRun(Interceptor):
         super().__init__()
         self._sources = sources
         self._own = WeakIdKeyDictionary()
-        self.layouts: dict[Site, list[Layout | None]] = {}
-        self.trusted: dict[tuple[str, Site], int] = {}
+        self.layouts: dict[CallId, list[Layout | None]] = {}
+        self.trusted: dict[tuple[str, CallId], int] = {}
         self.outputs: dict[str, torch.Tensor] = {}
         self.opaque: list[str] = []
         self.seeds: dict[str, torch.Tensor] = {}
@@ -93,26 +94,26 @@ class ParallelRun(Interceptor):
         return twin
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        site = self.site(func)
+        call_id = self.call_id(func)
         if trust.is_given:
-            self._note_trusted(site, operands(args, kwargs))
+            self._note_trusted(call_id, operands(args, kwargs))
         result = func(*args, **kwargs)
         if tensors := tensors_in([result]):
-            self.layouts[site] = [layout_of(tensor) for tensor in tensors]
+            self.layouts[call_id] = [layout_of(tensor) for tensor in tensors]
             self._own.update((tensor, True) for tensor in tensors)
         return result
 
-    def _note_trusted(self, site: Site, tensors: Sequence[torch.Tensor]) -> None:
+    def _note_trusted(self, call_id: CallId, tensors: Sequence[torch.Tensor]) -> None:
         layout = next(filter(None, map(layout_of, tensors)), None)
         if layout is None or current.current_world().rank not in layout.ranks:
             return
         for index, tensor in enumerate(tensors):
             if not isinstance(tensor, GlobalTensor):
-                line = Path(site.line).name
-                name = self._names.get(id(tensor), f"local operand of {site.function} at {line}")
+                line = Path(call_id.line).name
+                name = self._names.get(id(tensor), f"local operand of {call_id.function} at {line}")
                 with without_torch_function():
-                    digest = hash((*tensor.shape, fingerprint.of_data(tensor)))
-                self.trusted[name, site._replace(line=line, detail=index)] = digest
+                    fingerprint = hash((*tensor.shape, fingerprints.of_data(tensor)))
+                self.trusted[name, call_id._replace(line=line, detail=index)] = fingerprint
 
     def _seeded(self, outputs: dict[str, torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Return each output that has a gradient with this rank's part of the upstream one."""
@@ -124,7 +125,10 @@ class ParallelRun(Interceptor):
             first = next((rank for rank, own in enumerate(everyone) if 0 not in own[at]), 0)
             seed = self.seeds[name] = _upstream(everyone[first][at], output.dtype, generator)
             if layout := layout_of(output):
-                seed = wrap(from_whole(seed.clone(), layout.inherited_by(seed.ndim), world, at))
+                seed = wrap(
+                    GlobalTensor,
+                    from_whole(seed.clone(), layout.inherited_by(seed.ndim), world, at),
+                )
             else:  # the copies of a local output count once
                 seed = seed.to(output.device) if world.rank == first else torch.zeros_like(output)
             if output.requires_grad:
@@ -133,7 +137,9 @@ class ParallelRun(Interceptor):
 
 
 class _PlainRun(PlainRun):
-    def __init__(self, wholes: dict[int, Whole], layouts: dict[Site, list[Layout | None]]) -> None:
+    def __init__(
+        self, wholes: dict[int, Whole], layouts: dict[CallId, list[Layout | None]]
+    ) -> None:
         super().__init__("cpu")
         self._wholes, self._layouts = wholes, layouts
         self._keys = {id(whole): key for key, whole in wholes.items()}
@@ -153,7 +159,7 @@ class _PlainRun(PlainRun):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Results claim the layouts that they had in the parallel run, or else an operand's."""
-        known, given = self._layouts.get(self.site(func), []), operands(args, kwargs)
+        known, given = self._layouts.get(self.call_id(func), []), operands(args, kwargs)
         guess = next(filter(None, map(layout_of, given)), None if given else self._mode_layout)
         result = func(*args, **kwargs)
         for at, tensor in enumerate(tensors_in([result])):
@@ -172,8 +178,8 @@ def run_plain(
     """Only rank 0's run counts. All ranks make it, in case the code calls torch.distributed."""
     run = _PlainRun(wholes, parallel.layouts)
     with without_torch_function():
-        digests = {key: fingerprint.of_data(whole) for key, whole in wholes.items()}
-    outcome, error = Outcome(wholes, digests, run.used), None
+        data_fingerprints = {key: fingerprints.of_data(whole) for key, whole in wholes.items()}
+    outcome, error = Outcome(wholes, data_fingerprints, run.used), None
     try:
         with ExitStack() as stack:
             stack.enter_context(generators_kept())

@@ -5,9 +5,10 @@ import math
 import torch
 
 from globaltensor._naming import public
-from globaltensor._tensor import fingerprint
-from globaltensor._tensor.state import State
-from globaltensor._tensor.tensor import GlobalTensor, state_of
+from globaltensor._state import fingerprints
+from globaltensor._state.state import State
+from globaltensor._state.wrapper import state_of
+from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.pictures.drawing import Contents, Drawing, draw
 from globaltensor._tools.pictures.svg import as_svg
 from globaltensor._tools.pictures.text import as_text
@@ -74,7 +75,7 @@ def _collect(state: State) -> dict[int, Contents]:
     """Ranks share text, not tensors, so that looking is no transfer to record or refuse."""
     with without_torch_function():
         piece = state.read().resolve_conj().resolve_neg()
-        mine = Contents(_lines(piece), fingerprint.of_data(piece))
+        mine = Contents(_lines(piece), fingerprints.of_data(piece))
     layout = state.spec.layout
     intent = Intent("show", f"of {list(state.spec.shape)} under {layout}", state.fingerprint())
     everyones = state.world.share(intent, mine)

@@ -8,7 +8,8 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._nn.trees import held_tensors, leaves, map_tensors, named_tensors
-from globaltensor._tensor import conversions, fingerprint
+from globaltensor._state import fingerprints
+from globaltensor._tensor.tensor import to_global
 from globaltensor._tools.plain import generators_kept, layout_of, moved
 from globaltensor._tools.planning.capture import Capture, existing
 from globaltensor._tools.planning.graph import Node, Pin
@@ -51,9 +52,7 @@ def plan(
             return tensor.detach().clone()
         layout = moved(layout_of(tensor), solution.placements[name])
         with torch.no_grad():
-            placed = conversions.to_global(
-                tensor.detach(), layout.placement, layout.sbp, copy=True, label=name
-            )
+            placed = to_global(tensor.detach(), layout.placement, layout.sbp, copy=True, label=name)
         if isinstance(tensor, torch.nn.Parameter):
             mark_as_parameter(placed.requires_grad_(tensor.requires_grad))
         return placed
@@ -90,11 +89,11 @@ def _solve(
             capture.take(leaf, path, result_pins.get(path))
 
     placed = capture.graph.solve(default)
-    sites = {site: placed[node] for site, node in capture.calls.items()}
-    for site, exit in capture.marks.items():
+    places = {call_id: placed[node] for call_id, node in capture.calls.items()}
+    for call_id, exit in capture.marks.items():
         # With one destination the mark itself copies, so that even code we cannot see finds it.
         if len(targets := {placed[node] for node in exit.consumers}) == 1:
-            sites[site] = targets.pop()
+            places[call_id] = targets.pop()
     homes = {id(tensor): placed[given[name]] for name, tensor in owned.items()}
     return Solution(
         default,
@@ -102,7 +101,7 @@ def _solve(
         capture.graph.copies(placed),
         {path: placed[node] for path, node in given.items() if path not in owned},
         {path: pin.placement for path, pin in result_pins.items()},
-        sites,
+        places,
     )
 
 
@@ -143,9 +142,10 @@ def _agreed(solve: Callable[[], Solution]) -> Solution:
     try:
         solution = solve()
         # Paths of files may differ from one machine to the next.
-        places = [*solution.placements.items(), *solution.inputs.items(), *solution.sites.values()]
-        digest = fingerprint.of_text(f"{places} {solution.results}")
-        note = f"{len(solution.sites)} calls, {len(solution.copies)} copies, checksum {digest:08x}"
+        places = [*solution.placements.items(), *solution.inputs.items(), *solution.places.values()]
+        fingerprint = fingerprints.of_text(f"{places} {solution.results}")
+        note = f"{len(solution.places)} calls, {len(solution.copies)} copies"
+        note += f", checksum {fingerprint:08x}"
     except Exception as caught:
         error, note = caught, f"{type(caught).__name__}: {caught}"
     notes = world.share(Intent("plan"), note)

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from globaltensor._tensor.events import Cause
-from globaltensor._tensor.operands import operands, substitute, tensors_in
+from globaltensor._state.state import Cause
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.plain import (
+    CallId,
     PlainRun,
-    Site,
     as_whole,
     layout_of,
     moved,
@@ -21,6 +20,7 @@ from globaltensor._tools.plain import (
 from globaltensor._tools.planning.graph import Exit, Graph, Node, Pin
 from globaltensor._tools.planning.marks import mark
 from globaltensor._torch_private import device_constructors, without_torch_function
+from globaltensor._values.arguments import operands, substitute, tensors_in
 from globaltensor._values.layout import parse_placement
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
@@ -34,8 +34,8 @@ class Capture(PlainRun):
     def __init__(self, device: str, default: Placement) -> None:
         super().__init__(device)
         self.graph = Graph()
-        self.calls: dict[Site, Node] = {}
-        self.marks: dict[Site, Exit] = {}
+        self.calls: dict[CallId, Node] = {}
+        self.marks: dict[CallId, Exit] = {}
         # The names of the module's own tensors, which tell the calls of like layers apart.
         self.names: dict[int, str] = {}
         self._default = default
@@ -70,17 +70,17 @@ class Capture(PlainRun):
             return tensor
         if id(tensor) not in self._outsiders:
             whole = self.whole(tensor)
-            self._standing(whole, "a global tensor", tensor.placement, self.site(None).line)
+            self._standing(whole, "a global tensor", tensor.placement, self.call_id(None).line)
             self._outsiders[id(tensor)] = tensor, whole
         return self._outsiders[id(tensor)][1]
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = operands(args, kwargs)
-        site = self.site(func, tuple(self.names[id(x)] for x in given if id(x) in self.names))
+        call_id = self.call_id(func, tuple(self.names[id(x)] for x in given if id(x) in self.names))
         if func is mark:
-            return self._marked(site, *args)
+            return self._marked(call_id, *args)
         values = [value for x in given if (value := self._values.get(x)) is not None]
-        if any(isinstance(value, Exit) for value in values) and site.function != "__set__":
+        if any(isinstance(value, Exit) for value in values) and call_id.function != "__set__":
             # If the call returns its operand, other consumers must still find the mark on it.
             given = [self._alias(x) if isinstance(self._values.get(x), Exit) else x for x in given]
             args, kwargs = substitute(args, kwargs, given)
@@ -88,9 +88,9 @@ class Capture(PlainRun):
         results = tensors_in([result])
         is_factory = not values and func in device_constructors()
         if is_factory and self._mode_layout:
-            self._standing(result, site.function, self._mode_layout.placement, site.line)
+            self._standing(result, call_id.function, self._mode_layout.placement, call_id.line)
         elif is_factory or len(values) > 1 or (values and results):
-            node = self.calls[site] = self.graph.add(site.function, site.line)
+            node = self.calls[call_id] = self.graph.add(call_id.function, call_id.line)
             for value in values:
                 self.graph.use(value, node)
             for tensor in results:
@@ -100,10 +100,10 @@ class Capture(PlainRun):
 
     def to_global(self, tensor: torch.Tensor, placement: Any, sbp: Any, copy: bool) -> torch.Tensor:
         result = super().to_global(tensor, placement, sbp, copy)
-        site, value = self.site(PlainRun.to_global), self._values.get(tensor)
-        node = self._pinned("to_global", site.line, placement)
+        call_id, value = self.call_id(PlainRun.to_global), self._values.get(tensor)
+        node = self._pinned("to_global", call_id.line, placement)
         if placement is not None and isinstance(value, Node):
-            value = self._exit(tensor, value, value.name, site.line)
+            value = self._exit(tensor, value, value.name, call_id.line)
         if value is not None:
             self.graph.use(value, node)
         return self._register(result, node)
@@ -111,23 +111,25 @@ class Capture(PlainRun):
     def to_local(self, tensor: torch.Tensor, copy: bool) -> torch.Tensor:
         raise ValueError(
             "plan cannot follow to_local, as a rank's piece depends on the placement that is "
-            f"being planned. Write the code at {self.site(None).line} on global tensors."
+            f"being planned. Write the code at {self.call_id(None).line} on global tensors."
         )
 
     def made_global(
         self, make: Any, args: Any, options: dict[str, Any], placement: Any, sbp: Any
     ) -> torch.Tensor:
-        node = self._pinned(make.__name__, self.site(None).line, placement)
+        node = self._pinned(make.__name__, self.call_id(None).line, placement)
         return self._register(super().made_global(make, args, options, placement, sbp), node)
 
-    def _marked(self, site: Site, tensor: torch.Tensor, placement: Placement, fixed: bool) -> Any:
-        node = self._pinned(f"on_placement{'(fixed=True)' * bool(fixed)}", site.line, placement)
+    def _marked(
+        self, call_id: CallId, tensor: torch.Tensor, placement: Placement, fixed: bool
+    ) -> Any:
+        node = self._pinned(f"on_placement{'(fixed=True)' * bool(fixed)}", call_id.line, placement)
         if (value := self._values.get(tensor)) is not None:
             self.graph.use(value, node)
         node.name = value.name if value else "a constant"
         if fixed:
             return self._register(self._alias(tensor), node)
-        exit = self.marks[site] = self._exit(tensor, node, node.name, site.line)
+        exit = self.marks[call_id] = self._exit(tensor, node, node.name, call_id.line)
         return self._register(self._alias(tensor), exit)
 
     def _pinned(self, name: str, line: str, placement: Any) -> Node:

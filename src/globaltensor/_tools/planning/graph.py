@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from globaltensor._values.placement import Placement
+from globaltensor._values.placement import Placement, ranks_in_short
 
 
 class Pin(NamedTuple):
@@ -105,7 +105,7 @@ class Graph:
 
 
 def in_words(placement: Placement) -> str:
-    return f"{placement.type} {placement.ranks.tolist()}"
+    return f"{placement.type} {ranks_in_short(placement)}"
 
 
 def _reached_from(start: Node) -> dict[Node, Node | None]:

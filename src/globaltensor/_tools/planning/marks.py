@@ -5,9 +5,8 @@ from typing import TypeVar
 import torch
 
 from globaltensor._naming import public
-from globaltensor._tensor import conversions
 from globaltensor._tensor.interception import seen_by_modes
-from globaltensor._tensor.tensor import GlobalTensor
+from globaltensor._tensor.tensor import GlobalTensor, to_global
 from globaltensor._tools.plain import layout_of, moved
 from globaltensor._values.placement import Placement
 
@@ -30,7 +29,7 @@ def mark(tensor: torch.Tensor, placement: Placement, fixed: bool) -> torch.Tenso
 
 def copied_to(tensor: torch.Tensor, placement: Placement, copy: bool = False) -> torch.Tensor:
     sbp = moved(layout_of(tensor), placement).sbp
-    return conversions.to_global(tensor, placement, sbp, copy=copy)
+    return to_global(tensor, placement, sbp, copy=copy)
 
 
 def check_is_placement(name: str, value: object) -> None:

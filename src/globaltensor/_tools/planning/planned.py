@@ -9,11 +9,11 @@ import torch
 from globaltensor._nn.trees import leaves, map_tensors
 from globaltensor._tensor.mode import global_mode
 from globaltensor._tensor.tensor import GlobalTensor
-from globaltensor._tools.plain import Site, in_plain_run
+from globaltensor._tools.plain import CallId, in_plain_run
 from globaltensor._tools.planning.graph import Copy, in_words
 from globaltensor._tools.planning.running import PlannedRun
 from globaltensor._torch_private import share_members
-from globaltensor._values.placement import Placement
+from globaltensor._values.placement import Placement, in_short
 
 
 class Solution(NamedTuple):
@@ -23,7 +23,7 @@ class Solution(NamedTuple):
     # These two are by the path of a tensor, such as "inputs[0]". The second has only pinned ones.
     inputs: dict[str, Placement]
     results: dict[str, Placement]
-    sites: dict[Site, Placement]
+    places: dict[CallId, Placement]
 
 
 class Plan(torch.nn.Module):
@@ -71,13 +71,13 @@ class Plan(torch.nn.Module):
             with global_mode(self._solution.default):
                 return self._module(*args, **kwargs)
         solution, own = self._solution, [*self.named_parameters(), *self.named_buffers()]
-        run = PlannedRun(solution.sites, {id(tensor): name for name, tensor in own})
+        run = PlannedRun(solution.places, {id(tensor): name for name, tensor in own})
         from_local: list[tuple[str, Any, int]] = []
 
         def enter(tensor: torch.Tensor, path: str) -> torch.Tensor:
             placed: Any = run.move(tensor, solution.inputs.get(path, solution.default))
             if not isinstance(tensor, GlobalTensor):
-                from_local.append((path, placed._state, placed._state.history))
+                from_local.append((path, placed._state, placed._state.writes))
             return placed  # type: ignore[no-any-return]
 
         def leave(tensor: torch.Tensor, path: str) -> torch.Tensor:
@@ -87,11 +87,11 @@ class Plan(torch.nn.Module):
         with global_mode(solution.default):
             result = run.run(self._module, *args, **kwargs)
         run.finish(leaf for _, leaf in leaves(result, ""))
-        for path, state, history in from_local:
-            if state.history != history:
+        for path, state, writes in from_local:
+            if state.writes != writes:
                 raise RuntimeError(
                     f"The module changes {path} in place, but a plan works on a copy of a local "
-                    f"input. Pass a global tensor on {state.spec.layout.placement}."
+                    f"input. Pass a global tensor on {in_short(state.spec.layout.placement)}."
                 )
         return map_tensors(leave, result, "result") if solution.results else result
 

@@ -11,35 +11,37 @@ from weakref import WeakSet
 
 import torch
 
+from globaltensor._state.state import State
 from globaltensor._tensor.mode import global_mode
-from globaltensor._tensor.operands import operands, substitute, tensors_in
-from globaltensor._tensor.state import State
 from globaltensor._tensor.tensor import GlobalTensor
-from globaltensor._tools.plain import Interceptor, Site
+from globaltensor._tools.plain import CallId, Interceptor
 from globaltensor._tools.planning.marks import copied_to, mark
 from globaltensor._torch_private import device_constructors
+from globaltensor._values.arguments import operands, substitute, tensors_in
 from globaltensor._values.placement import Placement
 
 _READ_NO_VALUES = ("__get__", "__len__", "dim", "numel", "size")
 
 
 class PlannedRun(Interceptor):
-    def __init__(self, sites: Mapping[Site, Placement], names: Mapping[int, str]) -> None:
+    def __init__(self, places: Mapping[CallId, Placement], names: Mapping[int, str]) -> None:
         super().__init__()
-        self._sites, self._names = sites, names
+        self._places, self._names = places, names
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
-        # For some memory, all that would be the same memory in one process, and its last write.
+        # For some memory, all that would be the same in one process, with its count of writes.
         self._twins: dict[State, list[tuple[State, int]]] = {}
         self._made: WeakSet[State] = WeakSet()
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = operands(args, kwargs)
-        site = self.site(func, tuple(self._names[id(x)] for x in given if id(x) in self._names))
-        target = self._sites.get(site)
+        call_id = self.call_id(
+            func, tuple(self._names[id(x)] for x in given if id(x) in self._names)
+        )
+        target = self._places.get(call_id)
         if func is mark:
             return self.move(self.move(args[0], args[1]), target or args[1])
         placed = [x for x in given if isinstance(x, GlobalTensor)]
-        if site.function not in _READ_NO_VALUES:
+        if call_id.function not in _READ_NO_VALUES:
             self._refuse_stale(_memory_of(placed))
         if target is None and len({x.placement for x in placed}) > 1:
             target = max(placed, key=lambda x: id(x) in self._names).placement
@@ -62,7 +64,7 @@ class PlannedRun(Interceptor):
         if tensor.placement == placement:
             return tensor
         memory = tensor._state.root()
-        key = id(tensor), placement, memory.history, torch.is_grad_enabled()
+        key = id(tensor), placement, memory.writes, torch.is_grad_enabled()
         if key not in self._copies:
             self._refuse_stale([memory])
             copy = copied_to(tensor, placement)
@@ -72,7 +74,7 @@ class PlannedRun(Interceptor):
 
     def _refuse_stale(self, memories: Iterable[State]) -> None:
         for memory in memories:
-            if any(twin.history != history for twin, history in self._twins.get(memory, ())):
+            if any(twin.writes != writes for twin, writes in self._twins.get(memory, ())):
                 raise RuntimeError(
                     "The plan copied a tensor to another placement. One of the two was then "
                     "changed in place, and the other is still in use. Write `h = h + y` for "
@@ -82,9 +84,9 @@ class PlannedRun(Interceptor):
     def _link(self, source: State, copy: State) -> None:
         self._made.add(copy)
         family = [source, *(twin for twin, _ in self._twins.get(source, ()))]
-        self._twins[copy] = [(member, member.history) for member in family]
+        self._twins[copy] = [(member, member.writes) for member in family]
         for member in family:
-            self._twins.setdefault(member, []).append((copy, copy.history))
+            self._twins.setdefault(member, []).append((copy, copy.writes))
 
 
 def _memory_of(values: Iterable[Any]) -> set[State]:

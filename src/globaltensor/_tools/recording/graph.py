@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from globaltensor._naming import public
 from globaltensor._tools.recording import rendering
-from globaltensor._tools.recording.steps import Op, Transfer, Value
-from globaltensor._tools.recording.tracking import ROLES, Parameter
+from globaltensor._trace.identities import ROLES, Parameter
+from globaltensor._trace.nodes import Node, Op, Transfer, Value, what_ran
 
 
 @public("globaltensor.inspecting.Graph")
@@ -18,19 +18,23 @@ class Graph:
 
     def __init__(
         self,
-        steps: list[Op | Transfer],
+        nodes: list[Node],
         parameters: dict[tuple[int, ...], Parameter],
         modules: Collection[str],
         world_size: int,
         is_logical: bool = False,
     ) -> None:
         # The recorder goes on filling these until its block ends.
-        self._steps, self._parameters, self._modules = steps, parameters, modules
+        self._nodes, self._parameters, self._modules = nodes, parameters, modules
         self._world_size, self._is_logical = world_size, is_logical
 
     @property
+    def _steps(self) -> list[Op | Transfer]:
+        return list(what_ran(self._nodes))
+
+    @property
     def ops(self) -> list[Op]:
-        """The operators, forward and backward."""
+        """The operators that ran, forward and backward."""
         return [step for step in self._steps if isinstance(step, Op)]
 
     @property
@@ -69,16 +73,19 @@ class Graph:
         return self._held(each for each in self._parameters.values() if each.has_gradient)
 
     def logical(self) -> "Graph":
-        """Return the same graph without layouts and transfers."""
+        """Return the operators as they were called, without layouts and transfers."""
 
         def bare(values: Iterable[Value]) -> tuple[Value, ...]:
             return tuple(replace(value, placement=None, sbp=None) for value in values)
 
-        steps: list[Op | Transfer] = [
-            replace(op, fallback=False, outputs=bare(op.outputs), _operands=bare(op._operands))
-            for op in self.ops
+        nodes = [
+            Node(
+                replace(op, fallback=False, outputs=bare(op.outputs), _operands=bare(op._operands))
+            )
+            for node in self._nodes
+            if isinstance(op := node.entry, Op)
         ]
-        return Graph(steps, self._parameters, self._modules, self._world_size, is_logical=True)
+        return Graph(nodes, self._parameters, self._modules, self._world_size, is_logical=True)
 
     def to_dot(self) -> str:
         """Return the graph in Graphviz's DOT language."""
@@ -97,7 +104,7 @@ class Graph:
             return not module or f"{path}.".startswith(f"{module}.")
 
         return Graph(
-            [step for step in self._steps if is_inside(step.module)],
+            [node for node in self._nodes if node.entry and is_inside(node.entry.module)],
             {key: each for key, each in self._parameters.items() if is_inside(each.module)},
             set(filter(is_inside, self._modules)),
             self._world_size,

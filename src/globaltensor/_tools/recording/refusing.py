@@ -1,51 +1,52 @@
 """``strict``: refuses the transfers that the user did not ask for."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 from globaltensor._naming import public
-from globaltensor._tensor.events import Cause, Observer, Step, observing
-from globaltensor._tensor.state import State
-from globaltensor._tools.recording.tracking import GRADIENTS, WEIGHT, Identity, Moment, Tracker
-from globaltensor._tools.recording.traffic import traffic
+from globaltensor._state.state import Cause, State
 from globaltensor._torch_private import current_node, node_number
+from globaltensor._trace.identities import GRADIENTS, WEIGHT
+from globaltensor._trace.nodes import Op, Transfer
+from globaltensor._trace.tracer import Tracer
 from globaltensor._values.layout import Layout, replicated
+from globaltensor._values.placement import in_short
 from globaltensor._values.sbp import split, split_dim
 from globaltensor._values.spec import Spec
-from globaltensor._world.current import current_world
 
 
 @public("globaltensor.strict")
 @contextmanager
 def strict() -> Iterator[None]:
     """Inside this block, an operator that would move tensor data between ranks raises instead."""
-    with observing(current_world(), _Refuser(), first=True):
+    with _Refuser().observing(first=True):
         yield
 
 
-class _Refuser(Observer):
+class _Refuser(Tracer):
     def __init__(self) -> None:
-        self._tracker = Tracker()
+        super().__init__(deque(maxlen=0))  # a block may run for ever, so keep no node
         # Layers transpose their weights, and backward formulas their operands, out of the user's
         # reach. For each such view: what it is a view of, and the autograd node that made it.
         self._transposes: WeakKeyDictionary[State, tuple[Spec, int]] = WeakKeyDictionary()
 
-    def after_step(self, step: Step) -> None:
-        moment = self._tracker.now()
-        self._tracker.follow(step, moment)
-        base = step.inputs[0]
-        if step.cause.name in ("t", "transpose") and (moment.in_backward or base.spec.is_weight):
-            self._transposes[step.outputs[0]] = self._within_reach(base), _running_node()
+    def on_op(self, op: Op, first_operand: State | None, outputs: Sequence[State]) -> None:
+        is_transpose = op.name in ("t", "transpose")
+        if is_transpose and first_operand and (op.phase == "backward" or op.weights):
+            self._transposes[outputs[0]] = self._within_reach(first_operand), _running_node()
 
-    def before_transfer(self, source: State, target: Layout, cause: Cause) -> None:
-        if not cause.is_operator or (sent := traffic(source.spec, target)) is None:
+    def on_transfer(self, transfer: Transfer, source: State, cause: Cause) -> None:
+        if not cause.is_operator:
             return
-        moment, spec = self._tracker.now(), self._within_reach(source)
-        identity = self._tracker.identify(source, cause, moment)
-        rule = f"strict forbids the {sent.kind} of {sent.bytes:,} bytes that {cause.name} needs."
-        advice = _advice(spec, _for_base(target, source.spec, spec), identity, moment)
-        raise RuntimeError("\n".join([rule, *advice]))
+        spec, wanted = self._within_reach(source), transfer.target
+        assert wanted.placement is not None
+        assert wanted.sbp is not None
+        target = _for_base(Layout(wanted.placement, wanted.sbp), source.spec, spec)
+        sent = f"the {transfer.kind} of {transfer.bytes:,} bytes"
+        rule = f"strict forbids {sent} that {cause.name} needs."
+        raise RuntimeError("\n".join([rule, *_advice(spec, target, transfer)]))
 
     def _within_reach(self, state: State) -> Spec:
         """Return the spec of the tensor that the user could convert in place of this one."""
@@ -71,23 +72,23 @@ def _for_base(layout: Layout, view: Spec, base: Spec) -> Layout:
     )
 
 
-def _advice(spec: Spec, target: Layout, identity: Identity, moment: Moment) -> list[str]:
+def _advice(spec: Spec, target: Layout, transfer: Transfer) -> list[str]:
     if target.is_whole and set(target.ranks) == set(spec.layout.ranks):
         target = replicated(spec.layout.placement)  # as good, and the placement stays
-    noun = f"weight {identity.name}".rstrip() if identity.role == WEIGHT else "operand"
+    noun = f"weight {transfer.source.name}".rstrip() if transfer.role == WEIGHT else "operand"
     sbp = repr(target.sbp[0] if len(target.sbp) == 1 else list(target.sbp))
     stays = target.placement == spec.layout.placement
-    call = f"to_global(sbp={sbp})" if stays else f"to_global({target.placement}, sbp={sbp})"
+    call = f"to_global({'' if stays else f'{in_short(target.placement)}, '}sbp={sbp})"
     way_out = f"convert the {noun} first, with {call}"
-    if identity.role in GRADIENTS:
+    if transfer.role in GRADIENTS:
         noun, way_out = "gradient", f"give the forward result to_global(grad_sbp={sbp})"
-    elif moment.in_backward:
+    elif transfer.phase == "backward":
         way_out = f"convert the {noun} before forward uses it, with {call}"
     return [
         f"  {noun}: shape {spec.shape}",
         f"  is: {spec.layout}",
         f"  must be: {target}",
-        *([f"  module: {moment.site.module}"] if moment.site.module else []),
-        *([f"  in the backward of: {moment.site.line}"] if moment.in_backward else []),
+        *([f"  module: {transfer.module}"] if transfer.module else []),
+        *([f"  in the backward of: {transfer.line}"] if transfer.phase == "backward" else []),
         f"To ask for it, {way_out}.",
     ]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from globaltensor._tools.escaping import printable
-from globaltensor._tools.recording.steps import (
+from globaltensor._trace.nodes import (
     Op,
     Transfer,
     Value,

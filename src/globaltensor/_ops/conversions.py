@@ -1,0 +1,67 @@
+"""Conversions as operators, without their gradients. They take the same path as torch's."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from globaltensor._ops.dispatch import run
+from globaltensor._ops.registry import memory_operator
+from globaltensor._state.state import Cause, State
+from globaltensor._state.wrapper import AnyWrapper, Wrapper, wrap
+from globaltensor._torch_private import Operator, define_operator
+from globaltensor._values.layout import Layout
+from globaltensor._values.placement import Placement
+from globaltensor._values.sbp import broadcast
+
+TO_GLOBAL, TO_LOCAL = Cause("to_global"), Cause("to_local")
+GRADIENT_OF_LEAF = Cause("gradient of a leaf")
+
+_CONVERT = define_operator("convert(Tensor self, Any layout, Any cause) -> Tensor")
+_SPREAD = define_operator("spread(Tensor self, Any layout, Any cause) -> Tensor")
+_TAKE_PIECE = define_operator("take_piece(Tensor self, Any cause) -> Tensor")
+CONVERSIONS = _CONVERT, _SPREAD, _TAKE_PIECE
+
+
+def converted(tensor: AnyWrapper, layout: Layout, cause: Cause) -> AnyWrapper:
+    """Return a copy under ``layout``."""
+    return run(_CONVERT, tensor, layout, cause)  # type: ignore[no-any-return]
+
+
+def spread(given: AnyWrapper, layout: Layout) -> AnyWrapper:
+    """Pass a tensor on from the :func:`givers` of ``layout``, who keep the memory they have."""
+    return run(_SPREAD, given, layout, TO_GLOBAL)  # type: ignore[no-any-return]
+
+
+def piece_of(tensor: Wrapper) -> torch.Tensor:
+    return run(_TAKE_PIECE, tensor, TO_LOCAL)  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=256)
+def givers(layout: Layout) -> Layout:
+    """Return the ranks whose local data counts: the first along each broadcast axis."""
+    first = tuple(slice(1 if sbp == broadcast else None) for sbp in layout.sbp)
+    return Layout(Placement(layout.placement.type, layout.placement.ranks[first]), layout.sbp)
+
+
+@memory_operator(_CONVERT)
+def _convert(op: Operator, fingerprint: int, tensor: Any, layout: Layout, cause: Cause) -> Any:
+    state = tensor._state
+    # Whether a leaf's gradient must be copied may differ by rank.
+    fingerprint = state.fingerprint() if layout == state.spec.layout else fingerprint
+    piece = state.copy_as(layout, cause)
+    return wrap(type(tensor), State(piece, state.spec.on(layout), state.world, fingerprint))
+
+
+@memory_operator(_SPREAD)
+def _spread(op: Operator, fingerprint: int, given: Any, layout: Layout, cause: Cause) -> Any:
+    state = given._state
+    held = state.spec.layout
+    received = state.piece if held == layout else state.copy_as(layout, cause)
+    piece = received if held.box(state.spec.shape, state.world.rank) is None else state.piece
+    return wrap(type(given), State(piece, state.spec.on(layout), state.world, fingerprint))
+
+
+@memory_operator(_TAKE_PIECE)
+def _take_piece(op: Operator, fingerprint: int, tensor: Any, cause: Cause) -> Any:
+    return tensor._state.read()

@@ -1,0 +1,190 @@
+"""How a call will run. It follows from shapes and layouts alone, and so is alike on all ranks."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from globaltensor._ops.prediction import UNKNOWN, predicted
+from globaltensor._ops.random import does_draw, reads_only_shape
+from globaltensor._ops.registry import Handler, entry_of
+from globaltensor._rules.call import Call
+from globaltensor._rules.choice import choose
+from globaltensor._rules.notation import Signature, all_broadcast
+from globaltensor._rules.rule import Kernel
+from globaltensor._state.state import Cause
+from globaltensor._state.wrapper import Wrapper, common_placement
+from globaltensor._torch_private import Operator, schema
+from globaltensor._values import arguments
+from globaltensor._values.box import Box
+from globaltensor._values.layout import Layout, everywhere, replicated
+from globaltensor._values.placement import Placement
+from globaltensor._values.spec import Spec, spec_of
+
+_WEIGHT_KEEPERS = ("_to_copy", "clone")
+
+
+class Written(NamedTuple):
+    """A result that is the operand at this index."""
+
+    operand: int
+
+
+class Step(NamedTuple):
+    op: Operator
+    cause: Cause
+    placement: Placement
+    # For each operand: its spec, and the layout in which it is used.
+    inputs: Sequence[Spec]
+    layouts: Sequence[Layout]
+    # The operands that are written, and those that are plain tensors.
+    written: Sequence[int]
+    plain: Sequence[int]
+    is_fallback: bool = False
+
+    # A step runs by a handler,
+    handler: Handler | None = None
+    # or on whole tensors on every rank of the world,
+    on_world: bool = False
+    draws: bool = False
+    # or on pieces. Then this is the result, with a Spec or a Written in place of each tensor.
+    result: Any = None
+    outputs: Sequence[Spec] = ()
+    kernel: Kernel | None = None
+    is_view: bool = False
+    # The only part of the operand that a view needs, if the operand must move.
+    window: Box | None = None
+    reads_values: bool = True
+    # The positions of the operands, if all are positional arguments by themselves.
+    positions: Sequence[int] | None = None
+
+    @property
+    def is_restated(self) -> bool:
+        return self.handler is not None and self.handler.is_restatement
+
+    @property
+    def has_lazy_bits(self) -> bool:
+        """Whether a tensor may be conjugated or negated without its data showing it."""
+        return any(x.dtype.is_complex or x.neg for x in (*self.inputs, *self.outputs))
+
+
+def decide(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world_size: int) -> Step:
+    named = arguments.by_name(op, args, kwargs)
+    handler = next((x for x in entry_of(op).handlers if not x.when or x.when(named)), None)
+    step = _as_given(op, args, kwargs, checks_placement=handler is None)
+    if handler is not None:
+        return _by_handler(step, handler)
+    draws = does_draw(op, named)
+    if draws or set(step.written) & set(step.plain):
+        return _on_world(step, world_size, draws)
+    return _on_pieces(step, args, kwargs) or _on_world(step, world_size, draws)
+
+
+def _as_given(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], checks_placement: bool
+) -> Step:
+    """Return a step in which every operand stays as it is."""
+    name, operands = schema(op).name, arguments.operands(args, kwargs)
+    written = arguments.written_operands(op, args, kwargs)
+    ours = [x for x in (*(operands[at] for at in written), *operands) if isinstance(x, Wrapper)]
+    placement = common_placement(name, ours if checks_placement else ours[:1])
+    inputs = [
+        x._state.spec if isinstance(x, Wrapper) else spec_of(x, replicated(placement))
+        for x in operands
+    ]
+    plain = [at for at, x in enumerate(operands) if not isinstance(x, Wrapper)]
+    # A conversion is told its cause.
+    cause = Cause("item") if name == "_local_scalar_dense" else Cause(name, is_operator=True)
+    cause = next((arg for arg in args if isinstance(arg, Cause)), cause)
+    return Step(op, cause, placement, inputs, [x.layout for x in inputs], written, plain)
+
+
+def _by_handler(step: Step, handler: Handler) -> Step:
+    if handler.reads_as is None:
+        return step._replace(handler=handler)
+    held = step.layouts[0]
+    layout = handler.reads_as(held)
+    is_fallback = layout.is_whole and not held.is_whole
+    return step._replace(
+        handler=handler, layouts=[layout] * len(step.inputs), is_fallback=is_fallback
+    )
+
+
+def _on_world(step: Step, world_size: int, draws: bool) -> Step:
+    layouts = [everywhere(step.placement.type, world_size)] * len(step.inputs)
+    fills = draws and reads_only_shape(step.op)
+    return step._replace(
+        layouts=[step.layouts[0], *layouts[1:]] if fills else layouts,
+        is_fallback=step.cause.is_operator and not fills,
+        on_world=True,
+        draws=draws,
+        reads_values=not fills,
+    )
+
+
+def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
+    """Return None if only the values can tell what the operator returns, or that it raises."""
+    op, placement, inputs, written = step.op, step.placement, step.inputs, step.written
+    declared, metas = schema(op), [spec.meta() for spec in inputs]
+    positions = [at for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+    is_flat = len(positions) == len(inputs) and "device" not in kwargs
+    args, kwargs = arguments.substitute(args, without_device(kwargs), metas)
+    result = predicted(op, args, kwargs, placement.type)
+    if result is UNKNOWN or any(metas[at].shape != inputs[at].shape for at in written):
+        return None
+
+    call = Call(op, args, kwargs, result)
+    rule = next((rule for rule in entry_of(op).rules if rule.covers(call)), None)
+    targets = {id(metas[at]): at for at in written}
+    returned = [targets.get(id(output)) for output in arguments.tensors_in([result])]
+    signatures = [all_broadcast(call), *(rule.signatures(call) if rule else ())]
+    signatures = [each for each in signatures if _writes_in_place(each, returned)]
+    # An operand from another placement arrives whole.
+    here = [x if x.layout.placement == placement else x.on(replicated(placement)) for x in inputs]
+    choice = choose(signatures, here, written)
+
+    layouts = list(_layouts(placement, [signature.inputs for signature in choice]))
+    produced = _layouts(placement, [signature.outputs for signature in choice])
+    is_view = declared.is_view or declared.name == "_unsafe_view"
+    is_weight = inputs[0].is_weight and (is_view or declared.name in _WEIGHT_KEEPERS)
+    outputs: list[Spec] = []
+
+    def described(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(described, value))
+        if value is None:
+            return None
+        layout = next(produced)
+        if id(value) in targets:
+            return Written(targets[id(value)])
+        outputs.append(spec_of(value if is_view else value.resolve_conj(), layout, is_weight))
+        return outputs[-1]
+
+    window, kernel = None, rule.kernel if rule else None
+    if rule and rule.window and layouts[0] != inputs[0].layout:
+        window, kernel = rule.window(call)
+    return step._replace(
+        layouts=layouts,
+        is_fallback=rule is None and not all(x.layout.is_whole for x in inputs),
+        result=described(result),
+        outputs=outputs,
+        kernel=kernel,
+        is_view=is_view,
+        window=window,
+        reads_values=rule is None or rule.reads_values,
+        positions=positions if is_flat else None,
+    )
+
+
+def without_device(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By now the operand is on a placement of that type, and each rank has its own such device."""
+    return {name: value for name, value in kwargs.items() if name != "device"}
+
+
+def _layouts(placement: Placement, by_axis: Sequence[Sequence[Any]]) -> Iterator[Layout]:
+    return (Layout(placement, sbp) for sbp in zip(*by_axis, strict=True))
+
+
+def _writes_in_place(signature: Signature, returned: Sequence[int | None]) -> bool:
+    pairs = zip(returned, signature.outputs, strict=True)
+    return all(at is None or signature.inputs[at] == sbp for at, sbp in pairs)

@@ -1,0 +1,148 @@
+"""The one path that every operator takes: from its arguments to a key, a step and a closure."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from globaltensor._ops import registry
+from globaltensor._ops.deciding import Step, decide
+from globaltensor._ops.pieces import Closure, bind_to_pieces
+from globaltensor._ops.whole import bind_to_wholes
+from globaltensor._rules.notation import is_plain_factor
+from globaltensor._rules.rule import Rule
+from globaltensor._state import fingerprints
+from globaltensor._state.state import Cause, State
+from globaltensor._state.wrapper import Wrapper, refuse_foreign
+from globaltensor._torch_private import Operator, applying_lazy_bits, without_torch_function
+from globaltensor._values.layout import Layout
+from globaltensor._values.spec import Spec
+from globaltensor._world.current import current_world
+from globaltensor._world.interface import World
+
+_MOST_STEPS = 4096
+_default_dtype = torch.get_default_dtype
+
+
+class Observer(Protocol):
+    """A tool that watches a rank's work. It is listed in that rank's ``World.observers``."""
+
+    def watching(self, step: Step, closure: Closure) -> Closure:
+        """Return a closure that calls the given one."""
+
+    def before_transfer(self, source: State, moved: Spec, target: Layout, cause: Cause) -> None:
+        """Called on every rank, also if nothing is sent. Raising prevents the transfer."""
+
+
+class _Cached(NamedTuple):
+    step: Step
+    # Of the operator and of its arguments that are not tensors.
+    fingerprint: int
+    # By rank, as simulated ranks share a step.
+    closures: dict[int, Closure]
+
+
+_cache: dict[tuple[Any, ...], _Cached] = {}
+
+
+def dispatch(
+    cls: type[Wrapper], op: Operator, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+) -> Any:
+    """This is ``__torch_dispatch__``."""
+    if len(types) > 1:  # another subclass of Tensor may know what to do
+        return NotImplemented
+    world, kwargs = current_world(), kwargs or {}
+    key: list[Any] = [id(op), world.size, _default_dtype(), *kwargs]
+    operands: list[Any] = []
+    varying: list[int] = []
+    with without_torch_function():
+        _scan(cls, op, world, (*args, *kwargs.values()) if kwargs else args, key, operands, varying)
+        step, fixed, closures = _cache.get(tuple(key)) or _decide(op, args, kwargs, world, key)
+        if (closure := closures.get(world.rank)) is None:
+            closure = closures[world.rank] = _bind(cls, step, world.rank)
+        for observer in world.observers:
+            closure = observer.watching(step, closure)
+        return closure(operands, args, kwargs, hash((fixed, *varying)))
+
+
+def run(op: Operator, tensor: Any, *args: Any) -> Any:
+    """Run one of this package's own operators, which torch's dispatcher need not see."""
+    return dispatch(type(tensor), op, (), (tensor, *args))
+
+
+def add_rule(rule: Rule) -> None:
+    """Enter a rule in the registry, and forget the steps that were decided without it."""
+    registry.add_rule(rule)
+    _cache.clear()
+
+
+def _scan(
+    cls: type[Wrapper],
+    op: Operator,
+    world: World,
+    values: Iterable[Any],
+    key: list[Any],
+    operands: list[Any],
+    varying: list[int],
+) -> None:
+    """Add to ``key`` all that a step depends on, and to ``varying`` fingerprints of the rest."""
+    for value in values:
+        kind = type(value)
+        if kind is cls:
+            state = value._state
+            if state.world is not world:
+                refuse_foreign(state)
+            operands.append(value)
+            key.append(state.spec)
+            varying.append(state.fingerprint())
+        elif kind is int or value is None:
+            key.append(value)
+        elif kind is list or kind is tuple:
+            key.append((list, len(value)))
+            _scan(cls, op, world, value, key, operands, varying)
+        elif kind is float or kind is complex:
+            key.append((kind, is_plain_factor(value) if _ignores_floats(op) else value))
+            varying.append(fingerprints.of_number(value))
+        elif isinstance(value, torch.Tensor):
+            operands.append(value)
+            key.append((value.shape, value.stride(), value.dtype, value.is_conj()))
+            varying.append(fingerprints.of_local(value))
+        elif kind is torch.device or isinstance(value, torch.Generator):  # each rank has its own
+            key.append((kind, getattr(value, "device", value).type))
+        else:
+            key.append((kind, value))
+
+
+def _ignores_floats(op: Operator) -> bool:
+    """An optimizer's step size changes all the time, and changes no step."""
+    return registry.entry_of(op).is_pointwise
+
+
+def _decide(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world: World, key: list[Any]
+) -> _Cached:
+    with applying_lazy_bits():
+        step = decide(op, args, kwargs, world.size)
+    constants = [each for each in key[3:] if not isinstance(each, Spec)]
+    cached = _Cached(step, fingerprints.of_text(f"{op} {constants}"), {})
+    # A float that the key leaves out may be the reason why the result is unknown.
+    if not (step.on_world and _ignores_floats(op)):
+        if len(_cache) >= _MOST_STEPS:
+            del _cache[next(iter(_cache))]
+        _cache[tuple(key)] = cached
+    return cached
+
+
+def _bind(cls: type[Wrapper], step: Step, rank: int) -> Closure:
+    if step.on_world:
+        return bind_to_wholes(cls, step)
+    closure = _bind_to_handler(step) if step.handler else bind_to_pieces(cls, step, rank)
+    return applying_lazy_bits()(closure) if step.has_lazy_bits else closure
+
+
+def _bind_to_handler(step: Step) -> Closure:
+    assert step.handler is not None
+    op, function = step.op, step.handler.function
+    if step.is_restated:
+        return lambda operands, args, kwargs, fingerprint: function(op, *args, **kwargs)
+    return lambda operands, args, kwargs, fingerprint: function(op, fingerprint, *args, **kwargs)

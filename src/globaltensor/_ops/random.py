@@ -1,0 +1,60 @@
+"""Random numbers that do not depend on the layout: all ranks draw what rank 0 would draw alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from globaltensor._state import fingerprints
+from globaltensor._torch_private import Operator, schema
+from globaltensor._world.current import current_world
+from globaltensor._world.interface import Intent
+
+
+def may_draw(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def does_draw(op: Operator, arguments: dict[str, Any]) -> bool:
+    switches = ("dropout_p", "dropout", "train", "training")
+    return may_draw(op) and not any(arguments.get(name) == 0 for name in switches)
+
+
+def reads_only_shape(op: Operator) -> bool:
+    """Return whether a random operator ignores the values of its first operand."""
+    name = schema(op).name
+    return name.endswith(("_like", "_")) and not name.startswith(("rrelu", "_"))
+
+
+@contextmanager
+def drawing_alike(
+    intent: Intent, device: torch.device, generator: torch.Generator | None
+) -> Iterator[int]:
+    """Give the generator the state that it has on rank 0, and yield a fingerprint of that state.
+
+    The body must not communicate, as simulated ranks may share one generator.
+    """
+    if device.type == "meta":
+        yield 0
+        return
+    world, generator = current_world(), generator or _default_generator(device)
+    own = first = generator.get_state()
+    by_rank = world.share(intent, fingerprints.of_data(own))
+    if len(set(by_rank)) > 1:
+        data = world.share(intent, None if world.rank else own.numpy().tobytes())[0]
+        first = torch.frombuffer(bytearray(data or b""), dtype=torch.uint8)
+    generator.set_state(first)
+    try:
+        yield by_rank[0]
+    finally:
+        # A rank that was seeded apart keeps its own stream for its local tensors.
+        if by_rank[world.rank] != by_rank[0]:
+            generator.set_state(own)
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]

@@ -1,0 +1,91 @@
+"""Binds a step that runs on whole tensors, on every rank of the world.
+
+This serves when shapes alone cannot tell the result, and for operators that draw random numbers.
+"""
+
+from contextlib import nullcontext
+from itertools import count
+from typing import Any
+
+import torch
+
+from globaltensor._ops.deciding import Step
+from globaltensor._ops.pieces import Arguments, Closure
+from globaltensor._ops.random import drawing_alike
+from globaltensor._state import fingerprints
+from globaltensor._state.state import from_whole
+from globaltensor._state.wrapper import Wrapper, rebind, wrap
+from globaltensor._torch_private import applying_lazy_bits, schema
+from globaltensor._values.arguments import substitute
+from globaltensor._values.device import piece_device
+from globaltensor._values.layout import Layout, replicated
+from globaltensor._world.copy import copy
+from globaltensor._world.current import current_world
+from globaltensor._world.interface import Intent
+
+
+def bind_to_wholes(cls: type[Wrapper], step: Step) -> Closure:
+    targets = [at for at in step.written if at not in step.plain]
+
+    @applying_lazy_bits()
+    def closure(operands: list[Any], args: Arguments, kwargs: Any, fingerprint: int) -> Any:
+        world = current_world()
+        device = piece_device(step.placement.type, world)
+        for at in targets:
+            operands[at]._state.check_writable()
+        wholes = [_whole(step, at, x, device) for at, x in enumerate(operands)]
+        args, kwargs = substitute(args, kwargs, wholes)
+        if (named := kwargs.get("device")) and named.type == device.type:
+            kwargs["device"] = device  # each rank has its own
+        intent = Intent(step.cause.name, "(random numbers)", fingerprint)
+        drawing = drawing_alike(intent, device, kwargs.get("generator"))
+        with drawing if step.draws else nullcontext(0) as seed:
+            result = step.op(*args, **kwargs)
+        numbered = count(fingerprints.combine(fingerprint, seed))
+        for at in targets:
+            _write(operands[at], wholes[at], next(numbered))
+        returned = {id(wholes[at]): operands[at] for at in step.written}
+
+        def wrapped(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return type(value)(map(wrapped, value))
+            if not isinstance(value, torch.Tensor) or id(value) in returned:
+                return returned.get(id(value), value)
+            if schema(step.op).is_view:
+                raise RuntimeError(f"{step.op} cannot make a view of a global tensor.")
+            return wrap(cls, from_whole(value, _layout_of(step, value), world, next(numbered)))
+
+        return wrapped(result)
+
+    return closure
+
+
+def _whole(step: Step, at: int, operand: Any, device: torch.device) -> Any:
+    """The strides are those of a single process, as the order of random draws follows them."""
+    spec = step.inputs[at]
+    if at in step.plain:
+        return operand
+    if at == 0 and not step.reads_values:
+        return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device)
+    whole = copy(operand._state.gather(step.cause), device)
+    if whole.stride() == spec.stride or spec.may_overlap:
+        return whole
+    return whole.new_empty_strided(spec.shape, spec.stride).copy_(whole)
+
+
+def _layout_of(step: Step, result: torch.Tensor) -> Layout:
+    """Random numbers in the shape of the first operand keep its splits."""
+    like = step.inputs[0]
+    if step.draws and result.shape == like.shape and like.layout.placement == step.placement:
+        return like.layout.inherited_by(result.ndim)
+    return replicated(step.placement)
+
+
+def _write(target: Wrapper, whole: torch.Tensor, fingerprint: int) -> None:
+    state = target._state
+    layout, world = state.spec.layout, state.world
+    if whole.shape == state.spec.shape:
+        state.read().copy_(from_whole(whole, layout, world, fingerprint).piece)
+        state.note_write(fingerprint)
+    else:  # an `out` argument that the operator resized
+        rebind(target, from_whole(whole, layout.inherited_by(whole.ndim), world, fingerprint))

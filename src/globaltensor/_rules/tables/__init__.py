@@ -1,0 +1,12 @@
+"""The built-in rules, in a file for each family of operators.
+
+The first example of a rule is the one that the reference shows. The tests run all of them.
+"""
+
+from globaltensor._rules.tables import images, layers, pointwise, products, reductions, shapes
+
+RULES = [
+    rule
+    for family in (pointwise, products, reductions, shapes, images, layers)
+    for rule in family.RULES
+]

@@ -1,0 +1,48 @@
+"""Pointwise operators that are linear or lack torch's tag for it, and new tensors."""
+
+import torch
+
+from globaltensor._rules.call import like
+from globaltensor._rules.kernels import with_piece_shape
+from globaltensor._rules.rule import Rule, ShapeOnlyRule
+
+aten = torch.ops.aten
+X, ROW, COLUMN = like(4, 6), like(6), like(4, 1)
+
+RULES = [
+    Rule(
+        [aten.add.Tensor, aten.sub.Tensor, aten.rsub.Tensor],
+        "...->...",
+        linear="self+other",
+        examples=[(X, ROW), (COLUMN, ROW, {"alpha": 2})],
+    ),
+    Rule(aten.mul.Tensor, "...->...", linear="self other", examples=[(X, ROW), (COLUMN, 3)]),
+    Rule([aten.mul.Scalar, aten.div.Scalar], "...->...", linear="self", examples=[(X, 3)]),
+    Rule(aten.div.Tensor, "...->...", linear="self/other", examples=[(X, 3), (X, ROW)]),
+    Rule(
+        [aten.neg, aten.clone, aten.alias, aten.zero, aten._neg_view],
+        "...->...",
+        linear="self",
+        examples=[(X,)],
+    ),
+    Rule(aten._to_copy, "...->...", linear="self", examples=[(X,), (X, {"dtype": torch.int32})]),
+    Rule(aten._conj, "...->...", linear="self", examples=[(like(4, 6, dtype=torch.complex64),)]),
+    Rule([aten.copy, aten._prelu_kernel], "...->...", examples=[(X, ROW)]),
+    Rule(aten.fill, "...->...", examples=[(X, 3)]),
+    Rule(aten.masked_fill, "...->...", examples=[(X, like(6, dtype=torch.bool), 3)]),
+    Rule(aten.hardswish, "...->...", examples=[(X,)]),
+    Rule([aten.floor_divide, aten.complex, aten.polar], "...->...", examples=[(X, X)]),
+    Rule([aten.hardswish_backward, aten.hardsigmoid_backward], "...->...", examples=[(X, X)]),
+    Rule(aten._prelu_kernel_backward, "...->...", examples=[(X, X, ROW)]),
+    Rule([aten.hardtanh_backward, aten.softplus_backward], "...->...", examples=[(X, X, 0.5, 1)]),
+    Rule(aten.leaky_relu_backward, "...->...", examples=[(X, X, 0.1, False)]),
+    Rule(aten.elu_backward, "...->...", examples=[(X, 1, 1, 1, False, X)]),
+    ShapeOnlyRule([aten.empty_like, aten.zeros_like, aten.ones_like], examples=[(X,)]),
+    ShapeOnlyRule(aten.full_like, examples=[(X, 3)]),
+    ShapeOnlyRule(
+        [aten.new_empty, aten.new_zeros, aten.new_ones],
+        kernel=with_piece_shape(1),
+        examples=[(X, [5]), (ROW, [2, 3]), (X, [])],
+    ),
+    ShapeOnlyRule(aten.new_full, kernel=with_piece_shape(1), examples=[(X, [5], 3)]),
+]

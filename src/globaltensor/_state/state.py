@@ -1,0 +1,216 @@
+"""What one rank keeps of a global tensor, and how views stay true to their base.
+
+A view that needs no boxing is a view of the base's piece. Any other is a view of a *mirror*: a
+copy of the base, or of a window of it, under another layout. A write to a mirror is passed on to
+its source at once, and a mirror whose source was written is refreshed when it is next read.
+"""
+
+from copy import copy as shallow_copy
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+
+from globaltensor._boxing.cells import own_slice
+from globaltensor._boxing.executor import convert
+from globaltensor._state import fingerprints
+from globaltensor._torch_private import set_lazy_bits
+from globaltensor._values.box import Box, extent, within
+from globaltensor._values.device import piece_device
+from globaltensor._values.layout import Layout, everywhere, replicated
+from globaltensor._values.placement import Placement
+from globaltensor._values.spec import Spec, spec_of
+from globaltensor._world.copy import copy
+from globaltensor._world.interface import World
+
+
+class Cause(NamedTuple):
+    """Why a tensor changes layout: an operator needs it, or a call such as ``to_global`` asks."""
+
+    name: str
+    is_operator: bool = False
+
+
+_REFRESH = Cause("refresh of a view", is_operator=True)
+_WRITE_BACK = Cause("write through a view", is_operator=True)
+
+
+class State:
+    # For a view, the state that would own its memory in a single process.
+    base: "State | None" = None
+    # For a view that needed boxing, the copy that its piece lies in.
+    mirror: "Mirror | None" = None
+    # How many views were taken, one of the other, to get this one.
+    depth = 0
+    # How often this memory has been written. Only a root counts.
+    writes = 0
+
+    def __init__(self, piece: torch.Tensor, spec: Spec, world: World, fingerprint: int) -> None:
+        self.piece = piece
+        self.spec = spec
+        self.world = world
+        # A view keeps its difference from its base's, so that a write changes those of all views.
+        self._fingerprint = fingerprint
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
+        twin = shallow_copy(self)
+        twin.piece, twin.base, twin.mirror = deepcopy((self.piece, self.base, self.mirror), memo)
+        return twin
+
+    def root(self) -> "State":
+        return self.base or self
+
+    def fingerprint(self) -> int:
+        """Return a number that stands for how the present value was computed."""
+        base = self.base
+        return self._fingerprint if base is None else self._fingerprint ^ base._fingerprint
+
+    def view(self, piece: torch.Tensor, spec: Spec, fingerprint: int) -> "State":
+        """Return the state of a view, given a view of this state's piece."""
+        base = self.base or self
+        view = State(piece, spec, self.world, fingerprint ^ base._fingerprint)
+        view.base, view.mirror, view.depth = base, self.mirror, self.depth + 1
+        return view
+
+    def alias(self, spec: Spec) -> "State":
+        """Return another state for the same value and memory."""
+        alias = self.view(self.piece, spec, self.fingerprint())
+        alias.depth = 0
+        return alias
+
+    def mirrored(self, layout: Layout, cause: Cause, window: Box | None = None) -> "State":
+        """Return a view of this state, or of a window of it, that has another layout."""
+        mirror = Mirror(self, layout, cause, window)
+        view = self.view(mirror.piece, mirror.spec, self.fingerprint())
+        view.mirror = mirror
+        return view
+
+    def read(self) -> torch.Tensor:
+        """Return the piece, up to date."""
+        if self.mirror is not None:
+            self.mirror.refresh()
+        return self.piece
+
+    def read_as(self, layout: Layout, cause: Cause) -> torch.Tensor:
+        """Return the piece under ``layout`` for reading only, as it may share memory."""
+        if layout == self.spec.layout:
+            return self.read()
+        index = own_slice(self.spec.layout, layout, self.spec.shape, self.world.rank)
+        if index is None:
+            return self.copy_as(layout, cause)
+        self._announce(self.spec, layout, cause)
+        return self.read()[index]
+
+    def copy_as(self, layout: Layout, cause: Cause, window: Box | None = None) -> torch.Tensor:
+        """Return the piece under ``layout``, in new contiguous memory."""
+        (piece, spec), world = self.read_window(window), self.world
+        self._announce(spec, layout, cause)
+        types = {spec.layout.placement.type, layout.placement.type}
+        details = cause.name, self.fingerprint()
+        if len(types) == 1 or "meta" in types:
+            return convert(world, piece, spec.shape, spec.layout, layout, *details)
+        # Between device types, ranks exchange on the CPU.
+        device = piece_device(layout.placement.type, world)
+        on_cpu = spec.layout.with_type("cpu"), layout.with_type("cpu")
+        return copy(convert(world, copy(piece, "cpu"), spec.shape, *on_cpu, *details), device)
+
+    def read_window(self, window: Box | None) -> tuple[torch.Tensor, Spec]:
+        """Return the part of the piece that lies in ``window``, and the spec of such parts."""
+        piece, spec = self.read(), self.spec
+        if window is None:
+            return piece, spec
+        held = spec.layout.box(spec.shape, self.world.rank)
+        return piece if held is None else piece[within(window, held)], spec.part(window)
+
+    def gather(self, cause: Cause) -> torch.Tensor:
+        """Return a copy of the whole value on every rank of the world."""
+        return self.copy_as(everywhere(self.spec.layout.placement.type, self.world.size), cause)
+
+    def check_writable(self) -> None:
+        if type(self.base or self) is Borrowed:
+            raise RuntimeError(
+                "global_mode reads local tensors as broadcast, but cannot write a global result "
+                "into one. Convert the target with to_global first."
+            )
+        if self.mirror is not None:
+            self.mirror.check_writable()
+
+    def note_write(self, fingerprint: int) -> None:
+        """Call this after writing the piece. It passes the new value on to the base."""
+        if self.mirror is not None:
+            self.mirror.write_back(fingerprint)
+        else:
+            root = self.base or self
+            root._fingerprint = fingerprint
+            root.writes += 1
+
+    def _announce(self, moved: Spec, target: Layout, cause: Cause) -> None:
+        for observer in self.world.observers:
+            if target != moved.layout:
+                observer.before_transfer(self, moved, target, cause)
+
+
+class Mirror:
+    """A copy of ``source``, or of a window of it, under another layout."""
+
+    def __init__(self, source: State, layout: Layout, cause: Cause, window: Box | None) -> None:
+        piece, spec = source.copy_as(layout, cause, window), source.spec
+        if spec.conj or spec.neg or piece.is_inference():
+            with torch.inference_mode(False):  # a refresh may come after that mode has ended
+                resolved, piece = piece, torch.empty_like(piece)
+            set_lazy_bits(piece, spec.conj, spec.neg)
+            piece.copy_(resolved)
+        self.piece, self.source, self.window = piece, source, window
+        self.spec = (spec if window is None else spec.part(window)).on(layout)
+        self._writes_seen = source.root().writes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Mirror":
+        twin = shallow_copy(self)
+        twin.piece, twin.source = deepcopy((self.piece, self.source), memo)
+        return twin
+
+    def refresh(self) -> None:
+        if self._writes_seen != (writes := self.source.root().writes):
+            self.piece.copy_(self.source.copy_as(self.spec.layout, _REFRESH, self.window))
+            self._writes_seen = writes
+
+    def check_writable(self) -> None:
+        if self.source.spec.may_overlap:
+            raise RuntimeError(
+                "Cannot write into an expanded or overlapping view of a global tensor under "
+                f"{self.source.spec.layout}. Write into its base, or clone() the view first."
+            )
+        self.source.check_writable()
+
+    def write_back(self, fingerprint: int) -> None:
+        source = self.source
+        target, spec = source.read_window(self.window)
+        written = State(self.piece, self.spec, source.world, fingerprint)
+        target.copy_(written.read_as(spec.layout, _WRITE_BACK))
+        source.note_write(fingerprint)
+        self._writes_seen += 1
+
+
+class Borrowed(State):
+    """A local tensor that is read as broadcast, on trust that every rank has the same one."""
+
+    def __init__(self, whole: torch.Tensor, placement: Placement, world: World) -> None:
+        spec = spec_of(whole, replicated(placement))
+        shape = spec.layout.piece_shape(spec.shape, world.rank)
+        piece = whole.detach().as_subclass(torch.Tensor)
+        piece = piece if shape == spec.shape else piece.new_empty(shape)
+        piece = copy(piece, piece_device(placement.type, world))
+        super().__init__(piece, spec, world, fingerprints.of_local(whole))
+
+
+def from_whole(whole: torch.Tensor, layout: Layout, world: World, fingerprint: int) -> State:
+    """Keep this rank's piece of a new tensor that every rank of the world has computed."""
+    spec = spec_of(whole := whole.resolve_conj().resolve_neg(), layout)
+    box = layout.box(spec.shape, world.rank)
+    if box is None or not layout.holds_first_term(world.rank):
+        piece = whole.new_zeros(layout.piece_shape(spec.shape, world.rank))
+    elif extent(box) == spec.shape:
+        piece = whole
+    else:
+        piece = whole[tuple(slice(part.start, part.stop) for part in box)].clone()
+    return State(copy(piece, piece_device(layout.placement.type, world)), spec, world, fingerprint)

@@ -1,0 +1,101 @@
+"""The torch tensor that stands for a state."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar, NoReturn, TypeVar
+
+import torch
+
+from globaltensor._state.state import Borrowed, State
+from globaltensor._torch_private import (
+    make_wrapper,
+    set_data,
+    set_lazy_bits,
+    without_torch_function,
+)
+from globaltensor._values.placement import Placement, in_short
+from globaltensor._world.current import current_world
+
+
+class Wrapper(torch.Tensor):
+    """Has the shape of the whole tensor and no memory. The piece is in its state.
+
+    The class that users see derives from this one, so code that makes a tensor is given ``cls``.
+    """
+
+    __slots__ = ("_has_gradient_hook", "_state")
+    _has_gradient_hook: bool
+    _state: State
+    # The class of the local tensors that users see.
+    _local_class: ClassVar[type[torch.Tensor]]
+
+
+AnyWrapper = TypeVar("AnyWrapper", bound=Wrapper)
+_set_state = Wrapper._state.__set__  # type: ignore[attr-defined]
+_STRIDED, _SAME_MODE = torch.strided, nullcontext()
+
+
+def wrap(cls: type[AnyWrapper], state: State) -> AnyWrapper:
+    spec = state.spec
+    tensor: AnyWrapper = make_wrapper(
+        cls, spec.shape, spec.stride, spec.offset, None, spec.dtype, _STRIDED, state.piece.device
+    )
+    if spec.conj or spec.neg:
+        set_lazy_bits(tensor, spec.conj, spec.neg)
+    _set_state(tensor, state)
+    return tensor
+
+
+def viewing(base: torch.Tensor) -> AbstractContextManager[None]:
+    """Return the mode in which to make a view: it is an inference tensor only if its base is."""
+    if base.is_inference() == torch.is_inference_mode_enabled():
+        return _SAME_MODE
+    return torch.inference_mode(base.is_inference())
+
+
+def wrap_view(base: AnyWrapper, state: State) -> AnyWrapper:
+    with viewing(base):
+        return wrap(type(base), state)
+
+
+def rebind(tensor: Wrapper, state: State, base: Wrapper | None = None) -> None:
+    """Make an existing tensor stand for ``state``, which is its own memory or that of ``base``."""
+    with without_torch_function():
+        set_data(tensor, wrap_view(tensor if base is None else base, state))
+    tensor._state = state.alias(state.spec.as_weight()) if tensor._state.spec.is_weight else state
+
+
+def state_of(tensor: Wrapper) -> State:
+    """Return the state of a tensor, which must be the calling rank's own."""
+    if tensor._state.world is not current_world():
+        refuse_foreign(tensor._state)
+    return tensor._state
+
+
+def refuse_foreign(state: State) -> NoReturn:
+    world = current_world()
+    raise RuntimeError(
+        f"This global tensor belongs to rank {state.world.rank} of {state.world.size}, but "
+        f"another rank or run is using it (rank {world.rank} of {world.size}). Create global "
+        "tensors inside the function that simulate runs, and return x.numpy() or x.to_local()."
+    )
+
+
+def state_on(tensor: torch.Tensor, placement: Placement) -> State:
+    """Torch makes plain tensors of its own, for scalars and indices. They count as broadcast."""
+    if isinstance(tensor, Wrapper):
+        return tensor._state
+    return Borrowed(tensor, placement, current_world())
+
+
+def common_placement(name: str, tensors: Sequence[torch.Tensor]) -> Placement:
+    """Return where an operator runs. Only a 0-dim operand may come from elsewhere."""
+    specs = [x._state.spec for x in tensors if isinstance(x, Wrapper)]
+    placements = dict.fromkeys(spec.layout.placement for spec in specs if spec.shape)
+    if len(placements) > 1:
+        first, second, *_ = map(in_short, placements)
+        raise RuntimeError(
+            f"{name} needs its operands on one placement, but got {first} and {second}. "
+            "Move one of them with x.to_global(placement=other.placement)."
+        )
+    return next(iter(placements), specs[0].layout.placement)

@@ -1,0 +1,69 @@
+"""Attention that no fused kernel serves, as products that keep their batch dimensions."""
+
+import math
+from typing import Any
+
+import torch
+
+from globaltensor._state.wrapper import Wrapper
+from globaltensor._tensor.products import autocast, matmul
+from globaltensor._torch_private import safe_softmax
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Take the steps of torch's plain way, or return NotImplemented to leave the call to torch."""
+    are_global = all(isinstance(x, Wrapper) for x in (query, key, value))
+    if not are_global or _is_fused(query, key, value, attn_mask, dropout_p):
+        return NotImplemented
+    query, key, value = map(autocast, (query, key, value))
+    dtype = query.dtype
+    mask_dtypes = () if is_causal else (torch.bool, torch.float32, dtype)
+    mask = autocast(attn_mask) if isinstance(attn_mask, Wrapper) else attn_mask
+    is_valid = mask is None or mask.dtype in mask_dtypes
+    if not is_valid or not query.is_floating_point() or not key.dtype == value.dtype == dtype:
+        return NotImplemented
+    with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
+        precise = torch.promote_types(dtype, torch.float32)
+        query, key, value = (x.to(precise) for x in (query, key, value))
+        if enable_gqa:
+            key, value = (
+                x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value)
+            )
+        scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
+        scores = _any_matmul(query * scale, key.mT)
+        if is_causal:
+            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
+        if attn_mask is not None:
+            is_flags = attn_mask.dtype == torch.bool
+            scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
+        weights = torch.nn.functional.dropout(safe_softmax(scores, -1), dropout_p)
+        return _any_matmul(weights, value).to(dtype)
+
+
+def _is_fused(query: Any, key: Any, value: Any, mask: Any, dropout_p: float) -> bool:
+    """The CPU's fused kernel has a rule. Those for CUDA have none, so they suit whole tensors."""
+    if query.is_cuda:
+        return all(x._state.spec.layout.is_whole for x in (query, key, value))
+    return (
+        query.is_cpu
+        and dropout_p == 0
+        and torch.backends.cuda.flash_sdp_enabled()  # which governs the CPU too
+        and all(x.ndim == 4 and x.stride(-1) == 1 for x in (query, key, value))
+        and query.shape[::3] == key.shape[::3] == value.shape[::3]
+        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
+    )
+
+
+def _any_matmul(a: torch.Tensor, b: torch.Tensor) -> Any:
+    product = matmul(a, b)
+    return a @ b if product is NotImplemented else product

@@ -1,0 +1,1 @@
+"""One record of what a rank ran and sent, over which ``record`` and ``strict`` fold."""

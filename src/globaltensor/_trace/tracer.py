@@ -1,0 +1,145 @@
+"""Watches one rank, and builds the tree of what it runs."""
+
+from collections.abc import Iterator, MutableSequence, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from globaltensor._ops.conversions import GRADIENT_OF_LEAF
+from globaltensor._ops.deciding import Step
+from globaltensor._ops.pieces import Closure
+from globaltensor._state.state import Cause, State
+from globaltensor._state.wrapper import Wrapper
+from globaltensor._trace.identities import (
+    INPUT_GRAD,
+    WEIGHT,
+    WEIGHT_GRAD,
+    Identity,
+    Moment,
+    Tracker,
+    keeps_value,
+)
+from globaltensor._trace.nodes import Node, Op, Transfer, Value
+from globaltensor._trace.traffic import traffic
+from globaltensor._values.arguments import tensors_in
+from globaltensor._values.layout import Layout
+from globaltensor._values.spec import Spec
+from globaltensor._world.current import current_world
+
+# Between two nodes, autograd casts a gradient to its tensor's dtype and adds it to the others.
+_FINISHING = ("_to_copy", "add", "add_")
+
+
+class Tracer:
+    """An observer that appends to ``nodes`` each call as the user made it, with its parts."""
+
+    def __init__(self, nodes: MutableSequence[Node]) -> None:
+        self.tracker = Tracker()
+        # The list of nodes, and then the parts of each call that is running.
+        self._open = [nodes]
+        self._moment_of_call: Moment | None = None
+        # Only the next autograd node tells whose gradient was being finished. By the number of
+        # each such gradient, these are the transfers that were made for it.
+        self._made_for: dict[int, list[Node]] = {}
+        self._since_last_step: list[Node] = []
+
+    @contextmanager
+    def observing(self, *, first: bool = False) -> Iterator[None]:
+        """A tracer that may refuse a transfer goes ``first``, so that no other counts it."""
+        world = current_world()
+        world.observers = (self, *world.observers) if first else (*world.observers, self)
+        try:
+            yield
+        finally:
+            world.observers = tuple(each for each in world.observers if each is not self)
+
+    def on_transfer(self, transfer: Transfer, source: State, cause: Cause) -> None:
+        """For subclasses. Raising prevents the transfer."""
+
+    def on_op(self, op: Op, first_operand: State | None, outputs: Sequence[State]) -> None:
+        """For subclasses. Called for the operators that ran, and not for those restated."""
+
+    def watching(self, step: Step, closure: Closure) -> Closure:
+        def watched(operands: list[Any], *rest: Any) -> Any:
+            outer = self._moment_of_call
+            moment = self._moment_of_call = outer or self.tracker.now()
+            inputs, node = [x._state if isinstance(x, Wrapper) else None for x in operands], Node()
+            self._open.append(node.parts)
+            try:
+                result = closure(operands, *rest)
+                made = tensors_in([result]) or [operands[at] for at in step.written]
+                outputs = [x._state for x in made if isinstance(x, Wrapper)]
+                self._describe(node, step, inputs, outputs, moment)
+            finally:
+                self._open.pop()
+                self._moment_of_call = outer
+                # Of a conversion, or of a call that raised, only the parts are of interest.
+                self._open[-1].extend([node] if node.entry else node.parts)
+            return result
+
+        return watched
+
+    def before_transfer(self, source: State, moved: Spec, target: Layout, cause: Cause) -> None:
+        if (sent := traffic(moved, target)) is None:
+            return
+        moment = self._moment_of_call or self.tracker.now()
+        identity = self.tracker.identify(source, cause, moment)
+        transfer = Transfer(
+            sent.kind,
+            _value(moved, moved.layout, identity),
+            _value(moved, target, identity),
+            sent.bytes,
+            identity.role,
+            cause=".grad" if cause == GRADIENT_OF_LEAF else cause.name,
+            explicit=not cause.is_operator and cause != GRADIENT_OF_LEAF,
+            module=moment.site.module,
+            phase=moment.phase,
+            line=moment.site.line,
+        )
+        self.on_transfer(transfer, source, cause)
+        self._open[-1].append(node := Node(transfer))
+        if identity.role == INPUT_GRAD:
+            self._since_last_step.append(node)
+
+    def _describe(
+        self,
+        node: Node,
+        step: Step,
+        input_states: list[State | None],
+        output_states: list[State],
+        moment: Moment,
+    ) -> None:
+        inputs, outputs = self.tracker.follow(step, input_states, output_states, moment)
+        if moment.in_backward:
+            self._revise_roles(step, inputs, outputs)
+        self._since_last_step.clear()
+        if keeps_value(step):
+            return
+        results = zip(output_states, outputs, strict=True)
+        node.is_restated = step.is_restated
+        node.entry = op = Op(
+            step.cause.name,
+            moment.site.module,
+            moment.phase,
+            moment.site.line,
+            step.is_fallback,
+            tuple(_value(state.spec, state.spec.layout, identity) for state, identity in results),
+            tuple(map(_value, step.inputs, step.layouts, inputs)),
+        )
+        if not step.is_restated:
+            self.on_op(op, input_states[0], output_states)
+
+    def _revise_roles(self, step: Step, inputs: list[Identity], outputs: list[Identity]) -> None:
+        for identity in inputs:
+            if identity.role == WEIGHT_GRAD:
+                for node in self._made_for.pop(identity.number, ()):
+                    node.entry = replace(node.entry, role=WEIGHT_GRAD)  # type: ignore[type-var]
+        if step.cause.name in _FINISHING:
+            earlier = [node for each in inputs for node in self._made_for.pop(each.number, ())]
+            if transfers := earlier + self._since_last_step:
+                self._made_for[outputs[0].number] = transfers
+
+
+def _value(spec: Spec, layout: Layout, identity: Identity) -> Value:
+    name, number, is_weight = identity.name, identity.number, identity.role == WEIGHT
+    return Value(name, spec.shape, spec.dtype, layout.placement, layout.sbp, number, is_weight)

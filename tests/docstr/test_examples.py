@@ -1,0 +1,134 @@
+"""The scripts of docs/examples learn on both backends, and the notebook shows what it computes."""
+
+import contextlib
+import copy
+import csv
+import io
+import re
+import runpy
+import sys
+from functools import partial
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+from backends import processes, results
+
+from globaltensor._launch.cli import main
+
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+RANKS = 4
+COMMANDS = {
+    "pipeline.py": ["--steps", "20"],
+    "sharded.py": ["--steps", "20"],
+    "spirals.py": ["--steps", "20", "--checkpoint", "{folder}/spirals.pt"],
+    "transformer.py": ["--steps", "5", "--csv", "{folder}/losses.csv"],
+}
+
+
+def on_simulated_ranks(script, arguments, ranks=RANKS):
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", list(sys.path))
+        assert main(["run", "-n", str(ranks), str(EXAMPLES / script), *arguments]) == 0
+    return output.getvalue().replace("[rank 0] ", "")
+
+
+def as_one_process_of_a_job(commands):
+    outputs = {}
+    for script, arguments in commands.items():
+        sys.argv = [script, *arguments]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        outputs[script] = output.getvalue()
+    return outputs
+
+
+def losses_by_step(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+) +loss (\S+)", output)}
+
+
+@pytest.fixture(scope="module", params=["simulated", "processes"])
+def job(request, tmp_path_factory):
+    """Run every script once. Return what each printed, and the folder with their files."""
+    folder = tmp_path_factory.mktemp(request.param)
+    commands = {
+        script: [argument.format(folder=folder) for argument in arguments]
+        for script, arguments in COMMANDS.items()
+    }
+    if request.param == "simulated":
+        return {script: on_simulated_ranks(script, commands[script]) for script in commands}, folder
+    first, *others = results(processes(partial(as_one_process_of_a_job, commands), RANKS))
+    assert not any(text for outputs in others for text in outputs.values())
+    return first, folder
+
+
+@pytest.fixture(scope="module")
+def spirals_on_one_rank():
+    return losses_by_step(on_simulated_ranks("spirals.py", ["--steps", "30"], ranks=1))
+
+
+def test_every_script_is_run_here_and_shown_on_the_site():
+    shown = re.findall(r"literalinclude:: (\S+)", (EXAMPLES / "index.rst").read_text())
+    assert {path.name for path in EXAMPLES.glob("*.py")} == set(COMMANDS) == set(shown)
+
+
+# One test for each backend, as parallel test workers would each run the scripts again.
+def test_the_scripts_learn(job, spirals_on_one_rank):
+    outputs, folder = job
+    for script in "pipeline.py", "sharded.py", "spirals.py":
+        first, *_, last = losses_by_step(outputs[script]).values()
+        assert last < first / 3, script
+    assert_one_stage_on_each_rank(outputs["pipeline.py"])
+    assert_weights_are_stored_once(outputs["sharded.py"])
+    assert_resumes(outputs["spirals.py"], folder / "spirals.pt", spirals_on_one_rank)
+    assert_one_loss_curve(folder / "losses.csv")
+    assert_layouts_differ(outputs["transformer.py"])
+
+
+def assert_one_stage_on_each_rank(output):
+    stages = re.findall(r"layers\.(\d)\.weight .*ranks=\[(\d)\]", output)
+    assert stages == [(str(rank), str(rank)) for rank in range(RANKS)]
+
+
+def assert_weights_are_stored_once(output):
+    whole = 4 * (32 * 8 + 8 + 8 * 32 + 32)
+    gathered = (RANKS - 1) * whole
+    assert str([whole // RANKS] * RANKS) in output
+    assert str({"input": 0, "weight": gathered, "input_grad": 0, "weight_grad": gathered}) in output
+
+
+def assert_resumes(output, checkpoint, unbroken):
+    rest = on_simulated_ranks("spirals.py", ["--steps", "30", "--checkpoint", str(checkpoint)], 3)
+    assert list(losses_by_step(rest)) == [30]
+    assert losses_by_step(output + rest) == pytest.approx(unbroken, abs=1e-3)
+
+
+def assert_one_loss_curve(table):
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    plain = [float(row["plain"]) for row in rows]
+    assert plain[-1] < 0.75 * plain[0]
+    for layout in "data", "tensor", "pipeline", "2-D":
+        assert [float(row[layout]) for row in rows] == pytest.approx(plain, abs=1e-4), layout
+
+
+def assert_layouts_differ(output):
+    rows = [line.replace(",", "").split() for line in output.splitlines()[2:]]
+    sent, held = ({row[0]: int(row[column]) for row in rows} for column in (-2, -1))
+    assert held["tensor"] < held["2-D"] < held["data"]
+    assert held["pipeline"] < held["data"] / 2
+    assert 0 < sent["pipeline"] < min(sent["data"], sent["tensor"], sent["2-D"])
+
+
+def test_the_notebook_has_the_outputs_of_a_fresh_kernel(tmp_path, monkeypatch):
+    for variable in "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR":
+        monkeypatch.setenv(variable, str(tmp_path))
+    saved = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
+    fresh = nbclient.NotebookClient(copy.deepcopy(saved), coalesce_streams=True).execute()
+    outputs = [cell.get("outputs") for cell in fresh.cells]
+    assert any(
+        "image/svg+xml" in output.get("data", {}) for cell in outputs for output in cell or []
+    )
+    assert outputs == [cell.get("outputs") for cell in saved.cells], (
+        "To renew them, run the notebook from the top and save it."
+    )

@@ -1,0 +1,38 @@
+"""``signatures`` finds an operator by whatever a user calls it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import globaltensor as flow
+
+
+@pytest.mark.parametrize(
+    ("op", "start"),
+    [
+        (torch.ops.aten.mm.default, "mm(self="),
+        (flow.matmul, "matmul(a="),
+        (F.conv2d, "convolution(input="),
+        (torch.Tensor.add_, "add(self="),
+        (torch.Tensor.__add__, "add(self="),
+        (
+            F.linear,
+            "linear(input=<3x4x6>, weight=<5x6>)\n  S0, B -> S0\n  S1, B -> S1\n  S2, S1 -> P",
+        ),
+        (torch.index_put, "index_put has no rule"),
+        (F.interpolate, "interpolate is made of other operators"),
+        (torch.tanh, "tanh(self="),
+        ("native_batch_norm", "native_batch_norm is made of other operators"),
+    ],
+)
+def test_signatures_finds_the_operator(op, start, capsys):
+    flow.signatures(op)
+    assert capsys.readouterr().out.startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("op", "error"), [("no such", ValueError), ("", ValueError), (3, TypeError)]
+)
+def test_signatures_refuses_what_is_no_operator(op, error):
+    with pytest.raises(error, match="operator"):
+        flow.signatures(op)
