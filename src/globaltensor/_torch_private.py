@@ -19,7 +19,8 @@ Operator = torch._ops.OpOverload
 # All overloads of one name.
 Packet = torch._ops.OpOverloadPacket
 CustomOperator = torch._library.custom_ops.CustomOpDef
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+# Where torch keeps the functions and methods that it generates for its operators.
+BINDINGS = torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
@@ -29,6 +30,12 @@ pack_padded_sequence = torch._pack_padded_sequence
 safe_softmax = torch.ops.aten._safe_softmax
 # Reading it must not turn the user's own tensor into one of ours.
 base_getter = torch.Tensor._base.__get__  # type: ignore[union-attr]
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import its compiler, which takes seconds
 
 
 class Argument(NamedTuple):
@@ -90,11 +97,6 @@ def define_operator(declaration: str, kernel: Callable[..., Any] | None = None) 
     if kernel is not None:
         _library.impl(name, kernel, "CompositeExplicitAutograd")
     return getattr(torch.ops.globaltensor, name).default  # type: ignore[no-any-return]
-
-
-def kernel_of(op: Operator) -> Callable[..., Any]:
-    """Return what calling ``op`` calls."""
-    return op._op
 
 
 def is_composite(op: Operator) -> bool:

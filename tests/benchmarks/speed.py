@@ -4,6 +4,7 @@ Run it as `python tests/benchmarks/speed.py [--rounds N] [-k TEXT]`.
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
@@ -13,9 +14,14 @@ import time
 import numpy as np
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed import tensor as dtensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import globaltensor as flow
+
+# Megatron's layout: the dimension along which each projection's weight is split.
+MEGATRON = {"q": 0, "k": 0, "v": 0, "o": 1, "gate": 0, "up": 0, "down": 1}
 
 
 class Ours:
@@ -41,6 +47,13 @@ class Ours:
     def sum_gradient(self, weight):
         """Backward has done that."""
 
+    def tensor_parallel(self, model, ids):
+        """Split the model in place. Return its input, and a block in which to run it."""
+        flow.to_global(model, self.placement, self.sbp["B"])
+        patterns = {f"*.{name}_proj.weight": self.sbp[f"S{dim}"] for name, dim in MEGATRON.items()}
+        flow.to_global(model, sbp=patterns)
+        return self.from_piece(ids, "B"), lambda: flow.global_mode(self.placement)
+
 
 class DTensor(Ours):
     name = "DTensor"
@@ -55,6 +68,16 @@ class DTensor(Ours):
 
     def convert(self, x, source, target):
         return x.redistribute(self.mesh, [self.sbp[target]])
+
+    def tensor_parallel(self, model, ids):
+        styles = ColwiseParallel, RowwiseParallel
+        plan = {
+            path: styles[MEGATRON[path.rpartition(".")[2].removesuffix("_proj")]]()
+            for path, _ in model.named_modules()
+            if path.endswith("_proj")
+        }
+        parallelize_module(model, self.mesh, plan)
+        return ids, contextlib.nullcontext
 
 
 class ByHand:
@@ -145,6 +168,27 @@ def training(sbp, batch, width):
     return prepare
 
 
+def llama(peer):
+    if isinstance(peer, ByHand):
+        return None
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=256, use_cache=False, **sizes, **heads)
+    model = transformers.LlamaForCausalLM(config)
+    ids, block = peer.tensor_parallel(model, torch.randint(256, (4, 32)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        with block():
+            model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return model.model.layers[0].self_attn.q_proj.weight
+
+    return step
+
+
 DATA, TENSOR = ("S0", "B", "B"), ("B", "S1", "S0")
 # Each has a way to prepare it, and the number of calls in one timing.
 WORKLOADS = {
@@ -162,6 +206,7 @@ WORKLOADS = {
     "tensor-parallel step, small": (training(TENSOR, 32, 32), 30),
     "data-parallel step, large": (training(DATA, 256, 512), 4),
     "tensor-parallel step, large": (training(TENSOR, 256, 512), 4),
+    "tensor-parallel step, Llama": (llama, 4),
 }
 
 
@@ -192,11 +237,12 @@ def run_rank(rounds, keyword):
     lines = [["median us (quartiles)", *(peer.name for peer in peers), *ratios]]
     for name, (prepare, calls) in WORKLOADS.items():
         if keyword in name:
-            works = [prepare(peer) for peer in peers]
-            check_agreement(peers, works)
+            works = [work for peer in peers if (work := prepare(peer))]
+            check_agreement(peers[: len(works)], works)
             timings = [[seconds(work, calls) for work in works] for _ in range(rounds + 1)]
             ours, *others = by_peer = list(zip(*timings[1:], strict=True))  # one round warms up
             medians = [f"{statistics.median(times) * 1e6:.1f}" for times in by_peer]
+            medians += [""] * (len(peers) - len(works))
             lines.append([name, *medians, *(ratio(ours, theirs) for theirs in others)])
     if dist.get_rank() == 0:
         for name, *cells in lines:

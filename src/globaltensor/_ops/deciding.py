@@ -1,10 +1,11 @@
 """How a call will run. It follows from shapes and layouts alone, and so is alike on all ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from globaltensor._ops.bindings import binding_of
 from globaltensor._ops.prediction import UNKNOWN, predicted
 from globaltensor._ops.random import does_draw, reads_only_shape
 from globaltensor._ops.registry import Handler, entry_of
@@ -25,9 +26,9 @@ _WEIGHT_KEEPERS = ("_to_copy", "clone")
 
 
 class Written(NamedTuple):
-    """A result that is the operand at this index."""
+    """A result that is the argument at this position, or of this keyword."""
 
-    operand: int
+    argument: Any
 
 
 class Step(NamedTuple):
@@ -50,13 +51,19 @@ class Step(NamedTuple):
     # or on pieces. Then this is the result, with a Spec or a Written in place of each tensor.
     result: Any = None
     outputs: Sequence[Spec] = ()
+    # The rule's kernel if it has one, or else the function that calls the operator.
     kernel: Kernel | None = None
+    binding: Callable[..., Any] | None = None
     is_view: bool = False
     # The only part of the operand that a view needs, if the operand must move.
     window: Box | None = None
     reads_values: bool = True
-    # The positions of the operands, if all are positional arguments by themselves.
-    positions: Sequence[int] | None = None
+    # Each operand with its position, if all are positional arguments by themselves.
+    positions: Sequence[tuple[int, int]] | None = None
+
+    @property
+    def moving(self) -> list[int]:
+        return [at for at, spec in enumerate(self.inputs) if spec.layout != self.layouts[at]]
 
     @property
     def is_restated(self) -> bool:
@@ -156,7 +163,8 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
             return None
         layout = next(produced)
         if id(value) in targets:
-            return Written(targets[id(value)])
+            given = [*enumerate(args), *kwargs.items()]
+            return Written(next(at for at, argument in given if argument is value))
         outputs.append(spec_of(value if is_view else value.resolve_conj(), layout, is_weight))
         return outputs[-1]
 
@@ -169,10 +177,11 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
         result=described(result),
         outputs=outputs,
         kernel=kernel,
+        binding=None if kernel else binding_of(op, args, kwargs),
         is_view=is_view,
         window=window,
         reads_values=rule is None or rule.reads_values,
-        positions=positions if is_flat else None,
+        positions=list(enumerate(positions)) if is_flat else None,
     )
 
 

@@ -1,7 +1,8 @@
 """The one path that every operator takes: from its arguments to a key, a step and a closure."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
@@ -34,7 +35,8 @@ class Observer(Protocol):
         """Called on every rank, also if nothing is sent. Raising prevents the transfer."""
 
 
-class _Cached(NamedTuple):
+@dataclass(slots=True)
+class _Cached:
     step: Step
     # Of the operator and of its arguments that are not tensors.
     fingerprint: int
@@ -51,18 +53,22 @@ def dispatch(
     """This is ``__torch_dispatch__``."""
     if len(types) > 1:  # another subclass of Tensor may know what to do
         return NotImplemented
-    world, kwargs = current_world(), kwargs or {}
-    key: list[Any] = [id(op), world.size, _default_dtype(), *kwargs]
-    operands: list[Any] = []
+    world = current_world()
+    key: list[Any] = [id(op), world.size, _default_dtype()]
+    states: list[Any] = []
     varying: list[int] = []
     with without_torch_function():
-        _scan(cls, op, world, (*args, *kwargs.values()) if kwargs else args, key, operands, varying)
-        step, fixed, closures = _cache.get(tuple(key)) or _decide(op, args, kwargs, world, key)
-        if (closure := closures.get(world.rank)) is None:
-            closure = closures[world.rank] = _bind(cls, step, world.rank)
+        _scan(cls, op, world, args, key, states, varying)
+        if kwargs := kwargs or {}:
+            key += kwargs
+            _scan(cls, op, world, kwargs.values(), key, states, varying)
+        cached = _cache.get(tuple(key)) or _decide(op, args, kwargs, world, key)
+        if (closure := cached.closures.get(world.rank)) is None:
+            closure = cached.closures[world.rank] = _bind(cls, cached.step, world.rank)
         for observer in world.observers:
-            closure = observer.watching(step, closure)
-        return closure(operands, args, kwargs, hash((fixed, *varying)))
+            closure = observer.watching(cached.step, closure)
+        varying.append(cached.fingerprint)
+        return closure(states, args, kwargs, hash(tuple(varying)))
 
 
 def run(op: Operator, tensor: Any, *args: Any) -> Any:
@@ -82,7 +88,7 @@ def _scan(
     world: World,
     values: Iterable[Any],
     key: list[Any],
-    operands: list[Any],
+    states: list[Any],
     varying: list[int],
 ) -> None:
     """Add to ``key`` all that a step depends on, and to ``varying`` fingerprints of the rest."""
@@ -92,19 +98,19 @@ def _scan(
             state = value._state
             if state.world is not world:
                 refuse_foreign(state)
-            operands.append(value)
+            states.append(state)
             key.append(state.spec)
             varying.append(state.fingerprint())
         elif kind is int or value is None:
             key.append(value)
         elif kind is list or kind is tuple:
             key.append((list, len(value)))
-            _scan(cls, op, world, value, key, operands, varying)
+            _scan(cls, op, world, value, key, states, varying)
         elif kind is float or kind is complex:
             key.append((kind, is_plain_factor(value) if _ignores_floats(op) else value))
             varying.append(fingerprints.of_number(value))
         elif isinstance(value, torch.Tensor):
-            operands.append(value)
+            states.append(value)
             key.append((value.shape, value.stride(), value.dtype, value.is_conj()))
             varying.append(fingerprints.of_local(value))
         elif kind is torch.device or isinstance(value, torch.Generator):  # each rank has its own
@@ -144,5 +150,5 @@ def _bind_to_handler(step: Step) -> Closure:
     assert step.handler is not None
     op, function = step.op, step.handler.function
     if step.is_restated:
-        return lambda operands, args, kwargs, fingerprint: function(op, *args, **kwargs)
-    return lambda operands, args, kwargs, fingerprint: function(op, fingerprint, *args, **kwargs)
+        return lambda states, args, kwargs, fingerprint: function(op, *args, **kwargs)
+    return lambda states, args, kwargs, fingerprint: function(op, fingerprint, *args, **kwargs)

@@ -8,8 +8,8 @@ import torch
 from globaltensor._ops.conversions import converted
 from globaltensor._ops.deciding import without_device
 from globaltensor._ops.registry import memory_operator, restates
-from globaltensor._state.state import Cause, State
-from globaltensor._state.wrapper import Wrapper, rebind, state_on, wrap, wrap_view
+from globaltensor._state.state import Borrowed, Cause, State
+from globaltensor._state.wrapper import Wrapper, rebind, wrap, wrap_view
 from globaltensor._torch_private import Operator, schema, set_lazy_bits
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, replicated
@@ -104,7 +104,8 @@ def _copy(op: Operator, fingerprint: int, target: Any, source: Any, *_: Any, **_
     state.check_writable()
     if state.spec.may_overlap:
         raise RuntimeError("copy_ cannot write into a tensor whose elements share memory.")
-    given = state_on(source, layout.placement)
+    is_global = isinstance(source, Wrapper)
+    given = source._state if is_global else Borrowed(source, layout.placement, state.world)
     # Autograd either detaches a leaf's gradient or copies it into `new_empty_strided`, depending
     # on who else refers to it, which may differ by rank. Both must give one layout and fingerprint.
     if state.base is None and layout == given.spec.layout:

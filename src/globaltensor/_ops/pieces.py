@@ -1,4 +1,8 @@
-"""Binds a step to one rank's pieces: box the operands, compute, and wrap the results."""
+"""Binds a step to one rank's pieces.
+
+The closure reads the pieces, runs the kernel and wraps its results. Two more stages go around
+that only if the step needs them: noting writes, and before it all, boxing the operands.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,154 +12,151 @@ import torch
 
 from globaltensor._ops.deciding import Step, Written, without_device
 from globaltensor._rules.rule import Pieces
-from globaltensor._state.state import State
-from globaltensor._state.wrapper import Wrapper, state_on, wrap, wrap_view
-from globaltensor._torch_private import kernel_of
+from globaltensor._state.state import Borrowed, State
+from globaltensor._state.wrapper import Wrapper, wrap, wrap_view
 from globaltensor._values.arguments import substitute
 from globaltensor._values.box import Shape
 from globaltensor._values.device import piece_device
 from globaltensor._values.spec import Spec, spec_of
 from globaltensor._world.current import current_world
 
-Arguments = Sequence[Any]
-# Given the operands, the arguments, the keyword arguments and the fingerprint of the call.
-Closure = Callable[[list[Any], Arguments, dict[str, Any], int], Any]
-# The stages. Each is a closure too, which has worked out beforehand all that it can.
-Boxing = Callable[[list[Any]], list[State]]
-Computing = Callable[[list[State], Arguments, dict[str, Any]], Any]
-Wrapping = Callable[[Any, list[Any], State, int], Any]
+Arguments, Keywords = Sequence[Any], dict[str, Any]
+# Given the operands' states, the arguments and the fingerprint of the call, returns its result.
+# A plain operand stands for itself among the states.
+Closure = Callable[[list[Any], Arguments, Keywords, int], Any]
+# Given what the kernel returned, and the same four things.
+Wrapping = Callable[[Any, list[State], Arguments, Keywords, int], Any]
 
 
 def bind_to_pieces(cls: type[Wrapper], step: Step, rank: int) -> Closure:
-    shapes = [spec.layout.piece_shape(spec.shape, rank) for spec in step.outputs]
-    box = _boxing(step)
-    compute = _computing(step, rank, shapes)
-    wrap_result = _wrapping(cls, step, step.result, enumerate(shapes))
-    written = step.written
-
-    def closure(operands: list[Any], args: Arguments, kwargs: Any, fingerprint: int) -> Any:
-        states = box(operands)
-        for at in written:
-            states[at].check_writable()
-        result = compute(states, args, kwargs)
-        for at in written:
-            states[at].note_write(fingerprint)
-        return wrap_result(result, operands, states[0], fingerprint)
-
+    closure = _computing(cls, step, rank)
+    if step.is_view:
+        closure = _viewing(step, closure)
+    if step.written:
+        closure = _writing(step, closure)
+    if step.moving or step.plain or len(step.written) > 1:
+        closure = _boxing(step, closure)
     return closure
 
 
-def _boxing(step: Step) -> Boxing:
-    """The stage that gives each operand a state under the layout that the kernel needs."""
-    moving = [at for at, spec in enumerate(step.inputs) if spec.layout != step.layouts[at]]
-    aliased = [0] if step.is_view else step.written
-    if not moving and not step.plain and len(aliased) < 2:
-        return _states
+def _computing(cls: type[Wrapper], step: Step, rank: int) -> Closure:
+    shapes = [spec.layout.piece_shape(spec.shape, rank) for spec in step.outputs]
+    kernel, positions = _kernel(step, rank, shapes), step.positions
+    wrap_result = _wrapping(cls, step, step.result, enumerate(shapes))
 
-    def box(operands: list[Any]) -> list[State]:
-        states = [state_on(x, step.placement) for x in operands]
-        # Writing one mirror back may overwrite another target, so then all targets get mirrors.
-        needs_mirrors = any(at in moving for at in aliased) or (
-            len(aliased) > 1 and any(states[at].mirror for at in aliased)
-        )
-        for at in aliased if needs_mirrors else ():
-            states[at] = states[at].mirrored(step.layouts[at], step.cause, step.window)
-        for at in moving:
-            if at not in aliased:
-                piece = states[at].read_as(step.layouts[at], step.cause)
-                states[at] = State(piece, copies[at], states[at].world, 0)
-        return states
-
-    copies = {at: step.inputs[at].on(step.layouts[at]) for at in moving}
-    return box
-
-
-def _states(operands: list[Wrapper]) -> list[State]:
-    return [x._state for x in operands]
-
-
-def _computing(step: Step, rank: int, shapes: list[Shape]) -> Computing:
-    """The stage that runs the kernel on the pieces."""
-    boxes = [layout.box(x.shape, rank) for layout, x in zip(step.layouts, step.inputs, strict=True)]
-    # A rank with no items adds nothing, and many kernels refuse empty tensors.
-    if step.placement.type == "meta" or any(
-        box is None or (step.reads_values and all(spec.shape) and not all(box))
-        for box, spec in zip(boxes, step.inputs, strict=True)
-    ):
-        return _idling(step, shapes)
-    kernel, positions = kernel_of(step.op), step.positions
-    if step.kernel is not None:
-        pieces = Pieces([x.shape for x in step.inputs], [box or () for box in boxes], shapes)
-        kernel = partial(step.kernel, pieces, step.op)
-
-    def compute(states: list[State], args: Arguments, kwargs: dict[str, Any]) -> Any:
+    def compute(states: list[State], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
         if positions is None:
-            args, kwargs = substitute(args, without_device(kwargs), map(State.read, states))
+            pieces, options = substitute(args, without_device(kwargs), map(State.read, states))
         else:
-            args = list(args)
-            for at, state in zip(positions, states):  # noqa: B905 (strict would be slower)
-                args[at] = state.read()
-        return kernel(*args, **kwargs)
+            pieces, options = [*args], kwargs
+            for operand, position in positions:
+                pieces[position] = states[operand].read()
+        return wrap_result(kernel(*pieces, **options), states, args, kwargs, fingerprint)
 
-    def compute_view(states: list[State], args: Arguments, kwargs: dict[str, Any]) -> Any:
+    return compute
+
+
+def _viewing(step: Step, compute: Closure) -> Closure:
+    def view(states: list[State], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
         states[0].read()  # an error in refreshing a mirror is none of those meant below
         try:
-            return compute(states, args, kwargs)
+            return compute(states, args, kwargs, fingerprint)
         except RuntimeError:
             # The strides of this piece do not allow the view, though those of the whole do.
             states[0] = states[0].mirrored(step.layouts[0], step.cause)
-            return compute(states, args, kwargs)
+            return compute(states, args, kwargs, fingerprint)
 
-    return compute_view if step.is_view else compute
+    return view
 
 
-def _idling(step: Step, shapes: list[Shape]) -> Computing:
-    """In place of computing: this rank's pieces of the results are zeros."""
-    shape_of = dict(zip(step.outputs, shapes, strict=True))
+def _writing(step: Step, compute: Closure) -> Closure:
+    written = step.written
 
-    def zeros(result: Any) -> Any:
-        if type(result) in (list, tuple):
-            return [zeros(each) for each in result]
-        if not isinstance(result, Spec):
-            return None
-        device = piece_device(step.placement.type, current_world())
+    def write(states: list[State], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
+        for at in written:
+            states[at].check_writable()
+        result = compute(states, args, kwargs, fingerprint)
+        for at in written:
+            states[at].note_write(fingerprint)
+        return result
+
+    return write
+
+
+def _boxing(step: Step, compute: Closure) -> Closure:
+    """An operand that is only read gets a copy. One that is viewed or written needs a mirror."""
+    aliased = [0] if step.is_view else step.written
+    copies = {at: step.inputs[at].on(step.layouts[at]) for at in step.moving if at not in aliased}
+    always_mirrors = len(copies) < len(step.moving)
+
+    def box(states: list[Any], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
+        for at in step.plain:
+            states[at] = Borrowed(states[at], step.placement, current_world())
+        # Writing one mirror back may overwrite another target, so then all targets get mirrors.
+        if always_mirrors or (len(aliased) > 1 and any(states[at].mirror for at in aliased)):
+            for at in aliased:
+                states[at] = states[at].mirrored(step.layouts[at], step.cause, step.window)
+        for at, spec in copies.items():
+            piece = states[at].read_as(spec.layout, step.cause)
+            states[at] = State(piece, spec, states[at].world, fingerprint)
+        return compute(states, args, kwargs, fingerprint)
+
+    return box
+
+
+def _kernel(step: Step, rank: int, shapes: list[Shape]) -> Callable[..., Any]:
+    boxes = [layout.box(x.shape, rank) for layout, x in zip(step.layouts, step.inputs, strict=True)]
+    # A rank with no items adds nothing, and many kernels refuse empty tensors.
+    is_idle = step.placement.type == "meta" or any(
+        box is None or (step.reads_values and all(spec.shape) and not all(box))
+        for box, spec in zip(boxes, step.inputs, strict=True)
+    )
+    if is_idle:
+        return lambda *args, **kwargs: _zeros(step.result, rank)
+    if step.kernel is None:
+        return step.binding or step.op
+    pieces = Pieces([x.shape for x in step.inputs], [box or () for box in boxes], shapes)
+    return partial(step.kernel, pieces, step.op)
+
+
+def _zeros(result: Any, rank: int) -> Any:
+    """Return an idle rank's pieces of a result."""
+    if isinstance(result, Spec):
+        device = piece_device(result.layout.placement.type, current_world())
         allocate = torch.empty if device.type == "meta" else torch.zeros
-        return allocate(shape_of[result], dtype=result.dtype, device=device)
-
-    def idle(states: list[State], args: Arguments, kwargs: dict[str, Any]) -> Any:
-        for state in states:
-            state.read()  # a mirror is refreshed by all ranks together
-        return zeros(step.result)
-
-    return idle
+        shape = result.layout.piece_shape(result.shape, rank)
+        return allocate(shape, dtype=result.dtype, device=device)
+    return [_zeros(each, rank) for each in result] if type(result) in (list, tuple) else None
 
 
 def _wrapping(
     cls: type[Wrapper], step: Step, predicted: Any, numbered: Iterator[tuple[int, Shape]]
 ) -> Wrapping:
-    """The stage that turns what the kernel returned into global tensors."""
+    """Return what turns this part of the kernel's result into global tensors."""
     if predicted is None:
-        return lambda result, operands, first, fingerprint: None
+        return lambda *_: None
     if isinstance(predicted, Written):
-        at = predicted.operand
-        return lambda result, operands, first, fingerprint: operands[at]
+        at = predicted.argument
+        return lambda _, states, args, kwargs, __: args[at] if type(at) is int else kwargs[at]
     if not isinstance(predicted, Spec):
         parts = [_wrapping(cls, step, each, numbered) for each in predicted]
-        return lambda results, *context: type(predicted)(
-            part(result, *context) for part, result in zip(parts, results, strict=True)
+        return lambda results, *call: type(predicted)(
+            part(result, *call) for part, result in zip(parts, results, strict=True)
         )
     (number, shape), dtype = next(numbered), predicted.dtype
     is_view, is_complex = step.is_view, dtype.is_complex
 
-    def wrap_piece(piece: Any, operands: list[Any], first: State, fingerprint: int) -> Any:
+    def wrap_piece(
+        piece: Any, states: list[State], args: Arguments, kwargs: Keywords, fingerprint: int
+    ) -> Any:
         if piece is None:
             return None
         fits = piece.shape == shape and piece.dtype is dtype
         spec = predicted if fits else _corrected(step, predicted, piece)
         if is_view:
-            return wrap_view(operands[0], first.view(piece, spec, fingerprint + number))
+            return wrap_view(args[0], states[0].view(piece, spec, fingerprint + number))
         piece = piece.resolve_conj() if is_complex else piece
-        return wrap(cls, State(piece, spec, first.world, fingerprint + number))
+        return wrap(cls, State(piece, spec, states[0].world, fingerprint + number))
 
     return wrap_piece
 

@@ -161,7 +161,10 @@ def _multiply_then_add(
 
 def _has_unfit_bias(call: Named) -> bool:
     x, weight, bias = call.values()
-    return bias is not None and (bias.ndim != 1 or _is_partial_product(x, weight, -1))
+    if not isinstance(bias, Wrapper) or not isinstance(weight, Wrapper):
+        return bias is not None
+    follows_weight = bias.ndim == 1 and bias._state.spec.layout == weight._state.spec.layout
+    return not follows_weight or _is_partial_product(x, weight, -1)
 
 
 @restates(aten.linear.default, when=_has_unfit_bias)

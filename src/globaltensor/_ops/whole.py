@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from globaltensor._ops.deciding import Step
-from globaltensor._ops.pieces import Arguments, Closure
+from globaltensor._ops.pieces import Arguments, Closure, Keywords
 from globaltensor._ops.random import drawing_alike
 from globaltensor._state import fingerprints
 from globaltensor._state.state import from_whole
 from globaltensor._state.wrapper import Wrapper, rebind, wrap
 from globaltensor._torch_private import applying_lazy_bits, schema
-from globaltensor._values.arguments import substitute
+from globaltensor._values import arguments
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, replicated
 from globaltensor._world.copy import copy
@@ -28,13 +28,13 @@ def bind_to_wholes(cls: type[Wrapper], step: Step) -> Closure:
     targets = [at for at in step.written if at not in step.plain]
 
     @applying_lazy_bits()
-    def closure(operands: list[Any], args: Arguments, kwargs: Any, fingerprint: int) -> Any:
-        world = current_world()
+    def closure(states: list[Any], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
+        world, operands = current_world(), arguments.operands(args, kwargs)
         device = piece_device(step.placement.type, world)
         for at in targets:
-            operands[at]._state.check_writable()
+            states[at].check_writable()
         wholes = [_whole(step, at, x, device) for at, x in enumerate(operands)]
-        args, kwargs = substitute(args, kwargs, wholes)
+        args, kwargs = arguments.substitute(args, kwargs, wholes)
         if (named := kwargs.get("device")) and named.type == device.type:
             kwargs["device"] = device  # each rank has its own
         intent = Intent(step.cause.name, "(random numbers)", fingerprint)

@@ -36,14 +36,10 @@ _WRITE_BACK = Cause("write through a view", is_operator=True)
 
 
 class State:
-    # For a view, the state that would own its memory in a single process.
-    base: "State | None" = None
-    # For a view that needed boxing, the copy that its piece lies in.
-    mirror: "Mirror | None" = None
-    # How many views were taken, one of the other, to get this one.
-    depth = 0
-    # How often this memory has been written. Only a root counts.
-    writes = 0
+    __slots__ = (
+        *("piece", "spec", "world", "_fingerprint"),
+        *("base", "mirror", "depth", "writes", "__weakref__"),
+    )
 
     def __init__(self, piece: torch.Tensor, spec: Spec, world: World, fingerprint: int) -> None:
         self.piece = piece
@@ -51,6 +47,14 @@ class State:
         self.world = world
         # A view keeps its difference from its base's, so that a write changes those of all views.
         self._fingerprint = fingerprint
+        # For a view, the state that would own its memory in a single process.
+        self.base: State | None = None
+        # For a view that needed boxing, the copy that its piece lies in.
+        self.mirror: Mirror | None = None
+        # How many views were taken, one of the other, to get this one.
+        self.depth = 0
+        # How often this memory has been written. Only a root counts.
+        self.writes = 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "State":
         twin = shallow_copy(self)
@@ -193,6 +197,8 @@ class Mirror:
 
 class Borrowed(State):
     """A local tensor that is read as broadcast, on trust that every rank has the same one."""
+
+    __slots__ = ()
 
     def __init__(self, whole: torch.Tensor, placement: Placement, world: World) -> None:
         spec = spec_of(whole, replicated(placement))

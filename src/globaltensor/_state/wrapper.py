@@ -6,7 +6,7 @@ from typing import ClassVar, NoReturn, TypeVar
 
 import torch
 
-from globaltensor._state.state import Borrowed, State
+from globaltensor._state.state import State
 from globaltensor._torch_private import (
     make_wrapper,
     set_data,
@@ -31,18 +31,18 @@ class Wrapper(torch.Tensor):
 
 
 AnyWrapper = TypeVar("AnyWrapper", bound=Wrapper)
-_set_state = Wrapper._state.__set__  # type: ignore[attr-defined]
 _STRIDED, _SAME_MODE = torch.strided, nullcontext()
 
 
 def wrap(cls: type[AnyWrapper], state: State) -> AnyWrapper:
     spec = state.spec
+    stride, offset = spec.unusual_geometry  # torch is slow to read them
     tensor: AnyWrapper = make_wrapper(
-        cls, spec.shape, spec.stride, spec.offset, None, spec.dtype, _STRIDED, state.piece.device
+        cls, spec.shape, stride, offset, None, spec.dtype, _STRIDED, state.piece.device
     )
     if spec.conj or spec.neg:
         set_lazy_bits(tensor, spec.conj, spec.neg)
-    _set_state(tensor, state)
+    tensor._state = state
     return tensor
 
 
@@ -79,13 +79,6 @@ def refuse_foreign(state: State) -> NoReturn:
         f"another rank or run is using it (rank {world.rank} of {world.size}). Create global "
         "tensors inside the function that simulate runs, and return x.numpy() or x.to_local()."
     )
-
-
-def state_on(tensor: torch.Tensor, placement: Placement) -> State:
-    """Torch makes plain tensors of its own, for scalars and indices. They count as broadcast."""
-    if isinstance(tensor, Wrapper):
-        return tensor._state
-    return Borrowed(tensor, placement, current_world())
 
 
 def common_placement(name: str, tensors: Sequence[torch.Tensor]) -> Placement:

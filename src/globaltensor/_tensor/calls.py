@@ -1,7 +1,7 @@
 """``__torch_function__``: what happens to a user's call before torch turns it into operators."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from globaltensor._values.layout import replicated
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
 
+_SEQUENCES = list, tuple
 BACKWARD_FUNCTIONS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _ATTRIBUTES = "shape dtype ndim layout requires_grad is_leaf grad grad_fn is_sparse is_meta"
 # These read no data. One rank may ask them alone, so they must not make autograd replay a view.
@@ -46,35 +47,37 @@ def call_on_global(
     cls: type[Wrapper], func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
 ) -> Any:
     """Serve a call in which a tensor is global."""
-    kwargs = kwargs or {}
     if len(types) > 1 and not _are_ours(types, cls._local_class):
         return NotImplemented
+    kwargs = kwargs or {}
     if func in BACKWARD_FUNCTIONS:
         return _backward(cls._local_class, func, types, args, kwargs)
     with without_subclass_functions():
         if func in _QUERIES and type(answer := func(*args, **kwargs)) is not torch.Tensor:
             return answer
-        tensors = operands(args, kwargs)
-        placement, are_ready = None, True
-        for tensor in tensors:
-            if type(tensor) is not cls:
-                are_ready = False
-                continue
-            if tensor.requires_grad:
-                keep_layout_of_gradient(tensor)
-            own = tensor._state.spec.layout.placement
-            placement = placement or own
-            are_ready = are_ready and (own is placement or own == placement)
-        if placement is None:  # the global tensor is in an argument such as a slice
-            return adopt(cls._local_class, func(*args, **kwargs), tensors)
-        if not are_ready:
-            args, kwargs = substitute(args, kwargs, _prepared(cls, func, tensors, placement))
+        if not _ready_on(cls, (*args, *kwargs.values()) if kwargs else args, None):
+            args, kwargs = _prepared(cls, func, args, kwargs)
         route = _ROUTES.get(func)
         if route is None or (result := route(*args, **kwargs)) is NotImplemented:
-            result = func(*args, **kwargs)
+            result = func(*args, **kwargs) if kwargs else func(*args)
         if type(result) is cls and result._state.depth < LONGEST_CHAIN:
             return result
-        return _finished(cls, result, tensors, placement)
+        return _finished(cls, result, operands(args, kwargs))
+
+
+def _ready_on(cls: type[Wrapper], values: Iterable[Any], placement: Any) -> Any:
+    """Return the placement of the tensors so far, or False if one is local or elsewhere."""
+    for value in values:
+        if type(value) is cls:
+            if value.requires_grad:
+                keep_layout_of_gradient(value)
+            own = value._state.spec.layout.placement
+            placement = own if placement is None or own is placement or own == placement else False
+        elif isinstance(value, _SEQUENCES):
+            placement = _ready_on(cls, value, placement)
+        elif isinstance(value, torch.Tensor):
+            placement = False
+    return placement
 
 
 def call_on_local(
@@ -106,13 +109,21 @@ def adopt(local_class: type[torch.Tensor], result: Any, given: Sequence[torch.Te
     return _map_new(result, given, change_class)
 
 
-def _finished(cls: type[Wrapper], result: Any, given: Sequence[Any], placement: Placement) -> Any:
+def _finished(cls: type[Wrapper], result: Any, given: Sequence[Any]) -> Any:
+    """Torch makes a few results without an operator. They become global as well."""
+    if (placement := _first_placement(given)) is None:  # the global tensor was in a slice, say
+        return adopt(cls._local_class, result, given)
+
     def finish(tensor: Any) -> Any:
         if type(tensor) is torch.Tensor:
             return as_global(cls, tensor, placement)
         return shortened(tensor) if type(tensor) is cls else tensor
 
     return _map_new(result, given, finish)
+
+
+def _first_placement(tensors: Sequence[Any]) -> Placement | None:
+    return next((x._state.spec.layout.placement for x in tensors if isinstance(x, Wrapper)), None)
 
 
 def _map_new(result: Any, given: Sequence[Any], change: Callable[[torch.Tensor], Any]) -> Any:
@@ -125,10 +136,12 @@ def _map_new(result: Any, given: Sequence[Any], change: Callable[[torch.Tensor],
 
 
 def _prepared(
-    cls: type[Wrapper], func: Any, tensors: Sequence[Any], placement: Placement
-) -> list[Any]:
+    cls: type[Wrapper], func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
     """Refuse or admit local operands, and move operands whose gradient must find its way back."""
-    name = getattr(func, "__name__", str(func))
+    name, tensors = getattr(func, "__name__", str(func)), operands(args, kwargs)
+    if (placement := _first_placement(tensors)) is None:
+        return args, kwargs
     spans_placements = name in ("copy_", "__setitem__", "_has_compatible_shallow_copy_type")
     if not spans_placements and not name.startswith("_foreach_"):
         placement = common_placement(name, tensors)
@@ -153,7 +166,7 @@ def _prepared(
             )
         return tensor if is_number else wrap(cls, Borrowed(tensor, placement, current_world()))
 
-    return [prepare(tensor) for tensor in tensors]
+    return substitute(args, kwargs, [prepare(tensor) for tensor in tensors])
 
 
 def _backward(

@@ -20,11 +20,13 @@ _BATCH = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 
 def matmul(input: Any = None, other: Any = None, **options: Any) -> Any:
+    if getattr(input, "ndim", 0) <= 2 and getattr(other, "ndim", 0) <= 2:
+        return NotImplemented
     if options or not (isinstance(input, Wrapper) and isinstance(other, Wrapper)):
         return NotImplemented
     of_a, of_b = input.shape, other.shape
     batches = len(of_a) - 2, len(of_b) - 2
-    if min(batches) < 0 or not 0 < max(batches) <= len(_BATCH) or of_a[-1] != of_b[-2]:
+    if min(batches) < 0 or max(batches) > len(_BATCH) or of_a[-1] != of_b[-2]:
         return NotImplemented
     a, b = autocast(input), autocast(other)
     pairs = zip(of_a[-3::-1], of_b[-3::-1], strict=False)

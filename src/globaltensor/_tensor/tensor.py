@@ -175,15 +175,15 @@ class GlobalTensor(Wrapper, Tensor):
     __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
     _local_class = Tensor
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
-            if not isinstance(value, GlobalTensor):
-                raise RuntimeError("The data of a global tensor must be global. Use to_global.")
-            return rebind(self, state_of(value), value)
-        super().__setattr__(name, value)
-        if name == PARAMETER_MARK:
-            self._state = self._state.alias(self._state.spec.as_weight())
-        return None
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, GlobalTensor):
+            raise RuntimeError("The data of a global tensor must be global. Use to_global.")
+        rebind(self, state_of(value), value)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise RuntimeError(
@@ -209,6 +209,12 @@ class GlobalTensor(Wrapper, Tensor):
         return made.detach().to_global(sbp=kept.sbp).requires_grad_(made.requires_grad)  # type: ignore[attr-defined, no-any-return]
 
 
+def _mark_as_weight(tensor: GlobalTensor, is_parameter: bool) -> None:
+    vars(tensor)[PARAMETER_MARK] = is_parameter
+    tensor._state = tensor._state.alias(tensor._state.spec.as_weight())
+
+
+setattr(GlobalTensor, PARAMETER_MARK, property(lambda x: vars(x).get(PARAMETER_MARK, False), _mark_as_weight))
 for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_", "untyped_storage"):
     setattr(GlobalTensor, _name, _needs_one_buffer(_name))
 for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from globaltensor._ops.conversions import GRADIENT_OF_LEAF
 from globaltensor._ops.deciding import Step
-from globaltensor._ops.pieces import Closure
+from globaltensor._ops.pieces import Arguments, Closure, Keywords
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import Wrapper
 from globaltensor._trace.identities import (
@@ -21,7 +21,7 @@ from globaltensor._trace.identities import (
 )
 from globaltensor._trace.nodes import Node, Op, Transfer, Value
 from globaltensor._trace.traffic import traffic
-from globaltensor._values.arguments import tensors_in
+from globaltensor._values.arguments import operands, tensors_in
 from globaltensor._values.layout import Layout
 from globaltensor._values.spec import Spec
 from globaltensor._world.current import current_world
@@ -60,14 +60,14 @@ class Tracer:
         """For subclasses. Called for the operators that ran, and not for those restated."""
 
     def watching(self, step: Step, closure: Closure) -> Closure:
-        def watched(operands: list[Any], *rest: Any) -> Any:
+        def watched(states: list[Any], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
             outer = self._moment_of_call
             moment = self._moment_of_call = outer or self.tracker.now()
-            inputs, node = [x._state if isinstance(x, Wrapper) else None for x in operands], Node()
+            inputs, node = [x if isinstance(x, State) else None for x in states], Node()
             self._open.append(node.parts)
             try:
-                result = closure(operands, *rest)
-                made = tensors_in([result]) or [operands[at] for at in step.written]
+                result = closure(states, args, kwargs, fingerprint)
+                made = tensors_in([result]) or [operands(args, kwargs)[at] for at in step.written]
                 outputs = [x._state for x in made if isinstance(x, Wrapper)]
                 self._describe(node, step, inputs, outputs, moment)
             finally:

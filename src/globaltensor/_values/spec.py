@@ -1,7 +1,9 @@
 """Everything that all ranks know about a tensor, which is all but its values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate
+from operator import mul
 
 import torch
 
@@ -23,6 +25,14 @@ class Spec:
     conj: bool
     neg: bool
     is_weight: bool
+    # The stride and the offset, or None for both if they are those of a new tensor.
+    unusual_geometry: tuple[Shape, int] | tuple[None, None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        usual = accumulate((max(size, 1) for size in reversed(self.shape)), mul, initial=1)
+        is_usual = not self.offset and self.stride == (*usual,)[-2::-1]
+        geometry = (None, None) if is_usual else (self.stride, self.offset)
+        object.__setattr__(self, "unusual_geometry", geometry)
 
     def on(self, layout: Layout) -> "Spec":
         """Return the spec of a contiguous copy under ``layout``."""
