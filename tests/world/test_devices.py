@@ -7,7 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from backends import common_error, on_both, results, simulated
+from layouts import assert_same, spread
 
 import globaltensor as flow
 from globaltensor import reference
@@ -148,6 +150,40 @@ def test_backward_matches_the_reference_and_stays_on_the_thread_of_its_rank(devi
 
     expected = reference.pieces(weights, [0, 1], ["S0"])
     assert flow.simulate(program) == [expected[0].tolist(), expected[1].tolist()]
+
+
+def write_through_a_row(x, w):
+    y = x * 1
+    y[1].mul_(w[0])
+    return y[1:]
+
+
+@pytest.mark.parametrize("device", TYPES)
+@pytest.mark.parametrize("sbp", ["S0", "S1", "B", "P"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.linear(x, w, w[0]).relu().mean(1),
+        lambda x, w: F.scaled_dot_product_attention(x[None], (x @ w)[None], x[None]),
+        lambda x, w: F.cross_entropy(F.layer_norm(x, [4], w[1]), x.argmax(1)),
+        lambda x, w: (x.cpu() * 2).to(x.device) + torch.ones_like(x, device=x.device),
+        write_through_a_row,
+    ],
+)
+def test_operators_match_plain_torch(function, sbp, device):
+    def outcome(x, w):
+        y = function(x, w)
+        return [y, *torch.autograd.grad(y.sin().sum(), [x, w], materialize_grads=True)]
+
+    torch.manual_seed(0)
+    wholes = [torch.randn(shape, dtype=torch.float64) for shape in [(3, 5, 4), (4, 4)]]
+    expected = outcome(*(x.clone().requires_grad_() for x in wholes))
+
+    def program():
+        ours = (spread(*pair).to(device) for pair in zip(wholes, [sbp, "B"], strict=True))
+        assert_same(outcome(*(x.requires_grad_() for x in ours)), expected)
+
+    flow.simulate(program)
 
 
 @needs_gpu

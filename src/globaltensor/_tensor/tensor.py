@@ -214,7 +214,11 @@ def _mark_as_weight(tensor: GlobalTensor, is_parameter: bool) -> None:
     tensor._state = tensor._state.alias(tensor._state.spec.as_weight())
 
 
-setattr(GlobalTensor, PARAMETER_MARK, property(lambda x: vars(x).get(PARAMETER_MARK, False), _mark_as_weight))
+setattr(
+    GlobalTensor,
+    PARAMETER_MARK,
+    property(lambda x: vars(x).get(PARAMETER_MARK, False), _mark_as_weight),
+)
 for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_", "untyped_storage"):
     setattr(GlobalTensor, _name, _needs_one_buffer(_name))
 for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
