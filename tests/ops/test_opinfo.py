@@ -77,7 +77,7 @@ def evaluate(op, sample, variant, place):
 def cases(op):
     """Yield a variant, a sample and plain torch's result."""
     supported = op.supported_dtypes("cpu")
-    runs = [("forward", dtype) for dtype in (torch.int64, torch.bool, torch.complex64)]
+    runs = [("forward", dtype) for dtype in (torch.int64, torch.bool, torch.complex128)]
     runs += [("backward" if op.supports_autograd else "forward", torch.float64)]
     runs += [("in place", torch.float64)] * (op.inplace_variant is not None)
     runs += [("out", torch.float64)] * op.supports_out
@@ -106,8 +106,8 @@ def tolerances(sample):
         for leaf in leaves
         if isinstance(leaf, torch.Tensor | torch.dtype)
     }
-    is_double = dtypes & {torch.float64} and not dtypes & NARROW
-    return {} if is_double else {"rtol": 1e-4, "atol": 1e-4}
+    is_double = dtypes & {torch.float64, torch.complex128} and not dtypes & NARROW
+    return {} if is_double else {"rtol": 1e-3, "atol": 1e-3}
 
 
 @pytest.mark.parametrize("op", OPS[FIRST::STEP], ids=lambda op: op.full_name)

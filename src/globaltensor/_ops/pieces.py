@@ -20,7 +20,8 @@ from globaltensor._values.device import piece_device
 from globaltensor._values.spec import Spec, spec_of
 from globaltensor._world.current import current_world
 
-Arguments, Keywords = Sequence[Any], dict[str, Any]
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
 # Given the operands' states, the arguments and the fingerprint of the call, returns its result.
 # A plain operand stands for itself among the states.
 Closure = Callable[[list[Any], Arguments, Keywords, int], Any]
