@@ -27,6 +27,8 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 make_wrapper = torch.Tensor._make_wrapper_subclass
 device_constructors = torch.utils._device._device_constructors
 pack_padded_sequence = torch._pack_padded_sequence
+# What Module.to asks before it assigns to a parameter's data.
+SHALLOW_COPY_TEST = torch._has_compatible_shallow_copy_type.__name__
 safe_softmax = torch.ops.aten._safe_softmax
 # Reading it must not turn the user's own tensor into one of ours.
 base_getter = torch.Tensor._base.__get__  # type: ignore[union-attr]

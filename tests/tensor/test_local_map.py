@@ -72,6 +72,14 @@ def test_a_result_never_shares_memory_with_an_argument():
 
 
 @on_ranks(2)
+def test_a_write_that_inference_mode_hides_does_not_reach_the_argument():
+    with torch.inference_mode():
+        x = spread(torch.ones(2), "S0")
+        y = flow.local_map(lambda piece: piece.mul_(2), [S0], S0)(x)
+    assert (x.tolist(), y.tolist()) == ([1, 1], [2, 2])
+
+
+@on_ranks(2)
 def test_a_rank_that_ignores_its_piece_still_takes_part_in_backward():
     x = flow.ones(2, 2, requires_grad=True, **on("S1"))
     first_only = flow.local_map(lambda a: torch.zeros(1, 2) if flow.env.get_rank() else a, [S0], S0)

@@ -91,6 +91,13 @@ def test_a_call_for_which_the_rule_is_wrong_falls_back():
 
 
 @on_ranks(2)
+def test_a_shift_that_a_short_trial_would_not_show():
+    flow.register_rule(torch.roll, "r_->r_", example=(X, [1], [1]))
+    whole = torch.arange(400.0).view(200, 2)
+    assert_same(spread(whole, "S0").roll(84, 0), whole.roll(84, 0))
+
+
+@on_ranks(2)
 def test_rules_for_different_calls_add_up():
     flow.register_rule(torch.cummax, "r_->r_", example=(X, 1))
     flow.register_rule(torch.cummax, "_c->_c", example=(X, 0))

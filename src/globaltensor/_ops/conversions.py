@@ -18,9 +18,9 @@ TO_GLOBAL, TO_LOCAL = Cause("to_global"), Cause("to_local")
 GRADIENT_OF_LEAF = Cause("gradient of a leaf")
 
 _CONVERT = define_operator("convert(Tensor self, Any layout, Any cause) -> Tensor")
-_SPREAD = define_operator("spread(Tensor self, Any layout, Any cause) -> Tensor")
+_HAND_OUT = define_operator("hand_out(Tensor self, Any layout, Any cause) -> Tensor")
 _TAKE_PIECE = define_operator("take_piece(Tensor self, Any cause) -> Tensor")
-CONVERSIONS = _CONVERT, _SPREAD, _TAKE_PIECE
+CONVERSIONS = _CONVERT, _HAND_OUT, _TAKE_PIECE
 
 
 def converted(tensor: AnyWrapper, layout: Layout, cause: Cause) -> AnyWrapper:
@@ -28,9 +28,9 @@ def converted(tensor: AnyWrapper, layout: Layout, cause: Cause) -> AnyWrapper:
     return run(_CONVERT, tensor, layout, cause)  # type: ignore[no-any-return]
 
 
-def spread(given: AnyWrapper, layout: Layout) -> AnyWrapper:
+def handed_out(given: AnyWrapper, layout: Layout) -> AnyWrapper:
     """Pass a tensor on from the :func:`givers` of ``layout``, who keep the memory they have."""
-    return run(_SPREAD, given, layout, TO_GLOBAL)  # type: ignore[no-any-return]
+    return run(_HAND_OUT, given, layout, TO_GLOBAL)  # type: ignore[no-any-return]
 
 
 def piece_of(tensor: Wrapper) -> torch.Tensor:
@@ -53,8 +53,8 @@ def _convert(op: Operator, fingerprint: int, tensor: Any, layout: Layout, cause:
     return wrap(type(tensor), State(piece, state.spec.on(layout), state.world, fingerprint))
 
 
-@memory_operator(_SPREAD)
-def _spread(op: Operator, fingerprint: int, given: Any, layout: Layout, cause: Cause) -> Any:
+@memory_operator(_HAND_OUT)
+def _hand_out(op: Operator, fingerprint: int, given: Any, layout: Layout, cause: Cause) -> Any:
     state = given._state
     held = state.spec.layout
     received = state.piece if held == layout else state.copy_as(layout, cause)

@@ -1,6 +1,7 @@
 """How a call will run. It follows from shapes and layouts alone, and so is alike on all ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,8 @@ from globaltensor._values.spec import Spec, spec_of
 _WEIGHT_KEEPERS = ("_to_copy", "clone")
 
 
-class Written(NamedTuple):
+@dataclass(frozen=True)
+class Written:
     """A result that is the argument at this position, or of this keyword."""
 
     argument: Any
@@ -66,7 +68,7 @@ class Step(NamedTuple):
         return [at for at, spec in enumerate(self.inputs) if spec.layout != self.layouts[at]]
 
     @property
-    def is_restated(self) -> bool:
+    def is_restatement(self) -> bool:
         return self.handler is not None and self.handler.is_restatement
 
     @property
@@ -82,7 +84,8 @@ def decide(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world_size
     if handler is not None:
         return _by_handler(step, handler)
     draws = does_draw(op, named)
-    if draws or set(step.written) & set(step.plain):
+    names_device = isinstance(kwargs.get("device"), torch.device) and not makes_tensor_on_device(op)
+    if draws or names_device or set(step.written) & set(step.plain):
         return _on_world(step, world_size, draws)
     return _on_pieces(step, args, kwargs) or _on_world(step, world_size, draws)
 
@@ -100,8 +103,8 @@ def _as_given(
         for x in operands
     ]
     plain = [at for at, x in enumerate(operands) if not isinstance(x, Wrapper)]
-    # A conversion is told its cause.
     cause = Cause("item") if name == "_local_scalar_dense" else Cause(name, is_operator=True)
+    # This package's own operators take their cause as an argument.
     cause = next((arg for arg in args if isinstance(arg, Cause)), cause)
     return Step(op, cause, placement, inputs, [x.layout for x in inputs], written, plain)
 
@@ -157,8 +160,6 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
     outputs: list[Spec] = []
 
     def described(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(described, value))
         if value is None:
             return None
         layout = next(produced)
@@ -174,7 +175,7 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
     return step._replace(
         layouts=layouts,
         is_fallback=rule is None and not all(x.layout.is_whole for x in inputs),
-        result=described(result),
+        result=map_results(described, result),
         outputs=outputs,
         kernel=kernel,
         binding=None if kernel else binding_of(op, args, kwargs),
@@ -185,9 +186,23 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
     )
 
 
+def map_results(change: Callable[[Any], Any], result: Any) -> Any:
+    """Apply ``change`` to what an operator returned, or to each item if it returned several."""
+    if isinstance(result, list | tuple):
+        return type(result)(map_results(change, each) for each in result)
+    return change(result)
+
+
+def makes_tensor_on_device(op: Operator) -> bool:
+    name = schema(op).name
+    return op.namespace == "aten" and (
+        name == "_to_copy" or name.startswith("new_") or name.endswith("_like")
+    )
+
+
 def without_device(kwargs: dict[str, Any]) -> dict[str, Any]:
     """By now the operand is on a placement of that type, and each rank has its own such device."""
-    return {name: value for name, value in kwargs.items() if name != "device"}
+    return {name: value for name, value in kwargs.items() if not isinstance(value, torch.device)}
 
 
 def _layouts(placement: Placement, by_axis: Sequence[Sequence[Any]]) -> Iterator[Layout]:

@@ -68,7 +68,7 @@ def dispatch(
         for observer in world.observers:
             closure = observer.watching(cached.step, closure)
         varying.append(cached.fingerprint)
-        return closure(states, args, kwargs, hash(tuple(varying)))
+        return closure(states, args, kwargs, hash(tuple(varying)))  # as fingerprints.combine does
 
 
 def run(op: Operator, tensor: Any, *args: Any) -> Any:
@@ -149,6 +149,6 @@ def _bind(cls: type[Wrapper], step: Step, rank: int) -> Closure:
 def _bind_to_handler(step: Step) -> Closure:
     assert step.handler is not None
     op, function = step.op, step.handler.function
-    if step.is_restated:
+    if step.is_restatement:
         return lambda states, args, kwargs, fingerprint: function(op, *args, **kwargs)
     return lambda states, args, kwargs, fingerprint: function(op, fingerprint, *args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from globaltensor._ops.conversions import converted
-from globaltensor._ops.deciding import without_device
+from globaltensor._ops.deciding import makes_tensor_on_device, without_device
 from globaltensor._ops.registry import memory_operator, restates
 from globaltensor._state.state import Borrowed, Cause, State
 from globaltensor._state.wrapper import Wrapper, rebind, wrap, wrap_view
@@ -19,13 +19,6 @@ aten = torch.ops.aten
 _COPY, _AS_STRIDED = (Cause(name, is_operator=True) for name in ("copy_", "as_strided"))
 
 
-def _makes_tensor_on_device(op: Operator) -> bool:
-    name = schema(op).name
-    return op.namespace == "aten" and (
-        name == "_to_copy" or name.startswith("new_") or name.endswith("_like")
-    )
-
-
 def _names_other_device(call: dict[str, Any]) -> bool:
     tensor, device = call.get("self"), call.get("device")
     if not isinstance(tensor, Wrapper) or device is None:
@@ -33,7 +26,7 @@ def _names_other_device(call: dict[str, Any]) -> bool:
     return bool(device.type != tensor._state.spec.layout.placement.type)
 
 
-@restates(_makes_tensor_on_device, when=_names_other_device)
+@restates(makes_tensor_on_device, when=_names_other_device)
 def _on_other_device(op: Operator, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """First take the operand to the same ranks on that type of device."""
     state = tensor._state
@@ -88,11 +81,17 @@ def _has_global_target(call: dict[str, Any]) -> bool:
 
 def _needs_fitting(call: dict[str, Any]) -> bool:
     target, source = call["self"], call["src"]
-    return _has_global_target(call) and (source.dtype, source.shape) != (target.dtype, target.shape)
+    is_alike = torch.is_tensor(source) and (source.dtype, source.shape) == (
+        target.dtype,
+        target.shape,
+    )
+    return _has_global_target(call) and not is_alike
 
 
 @restates(aten.copy_.default, when=_needs_fitting)
 def _fit_and_copy(op: Operator, target: Any, source: Any, non_blocking: bool = False) -> Any:
+    if not torch.is_tensor(source):
+        return target.fill_(source)
     source = source if source.dtype == target.dtype else source.to(target.dtype)
     return op(target, source if source.shape == target.shape else source.expand(target.shape))
 

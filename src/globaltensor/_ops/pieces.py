@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from globaltensor._ops.deciding import Step, Written, without_device
+from globaltensor._ops.deciding import Step, Written, map_results, without_device
 from globaltensor._rules.rule import Pieces
 from globaltensor._state.state import Borrowed, State
 from globaltensor._state.wrapper import Wrapper, wrap, wrap_view
@@ -78,7 +78,7 @@ def _writing(step: Step, compute: Closure) -> Closure:
             states[at].check_writable()
         result = compute(states, args, kwargs, fingerprint)
         for at in written:
-            states[at].note_write(fingerprint)
+            states[at].note_write(fingerprint - 1 - at)  # new results count upwards
         return result
 
     return write
@@ -113,21 +113,22 @@ def _kernel(step: Step, rank: int, shapes: list[Shape]) -> Callable[..., Any]:
         for box, spec in zip(boxes, step.inputs, strict=True)
     )
     if is_idle:
-        return lambda *args, **kwargs: _zeros(step.result, rank)
+        return lambda *args, **kwargs: map_results(partial(_zeros, rank), step.result)
     if step.kernel is None:
         return step.binding or step.op
     pieces = Pieces([x.shape for x in step.inputs], [box or () for box in boxes], shapes)
     return partial(step.kernel, pieces, step.op)
 
 
-def _zeros(result: Any, rank: int) -> Any:
-    """Return an idle rank's pieces of a result."""
-    if isinstance(result, Spec):
-        device = piece_device(result.layout.placement.type, current_world())
-        allocate = torch.empty if device.type == "meta" else torch.zeros
-        shape = result.layout.piece_shape(result.shape, rank)
-        return allocate(shape, dtype=result.dtype, device=device)
-    return [_zeros(each, rank) for each in result] if type(result) in (list, tuple) else None
+def _zeros(rank: int, result: Any) -> torch.Tensor | None:
+    """Return an idle rank's piece of a result."""
+    if not isinstance(result, Spec):
+        return None
+    device = piece_device(result.layout.placement.type, current_world())
+    allocate = torch.empty if device.type == "meta" else torch.zeros
+    return allocate(
+        result.layout.piece_shape(result.shape, rank), dtype=result.dtype, device=device
+    )
 
 
 def _wrapping(

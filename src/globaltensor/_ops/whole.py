@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from globaltensor._ops.deciding import Step
+from globaltensor._ops.deciding import Step, map_results
 from globaltensor._ops.pieces import Arguments, Closure, Keywords
 from globaltensor._ops.random import drawing_alike
 from globaltensor._state import fingerprints
@@ -35,7 +35,7 @@ def bind_to_wholes(cls: type[Wrapper], step: Step) -> Closure:
             states[at].check_writable()
         wholes = [_whole(step, at, x, device) for at, x in enumerate(operands)]
         args, kwargs = arguments.substitute(args, kwargs, wholes)
-        if (named := kwargs.get("device")) and named.type == device.type:
+        if isinstance(named := kwargs.get("device"), torch.device) and named.type == device.type:
             kwargs["device"] = device  # each rank has its own
         intent = Intent(step.cause.name, "(random numbers)", fingerprint)
         drawing = drawing_alike(intent, device, kwargs.get("generator"))
@@ -47,15 +47,13 @@ def bind_to_wholes(cls: type[Wrapper], step: Step) -> Closure:
         returned = {id(wholes[at]): operands[at] for at in step.written}
 
         def wrapped(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return type(value)(map(wrapped, value))
             if not isinstance(value, torch.Tensor) or id(value) in returned:
                 return returned.get(id(value), value)
             if schema(step.op).is_view:
                 raise RuntimeError(f"{step.op} cannot make a view of a global tensor.")
             return wrap(cls, from_whole(value, _layout_of(step, value), world, next(numbered)))
 
-        return wrapped(result)
+        return map_results(wrapped, result)
 
     return closure
 

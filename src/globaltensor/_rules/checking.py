@@ -1,5 +1,6 @@
 """A user's rule, which is believed only as far as it has been tried on numbers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product, repeat
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from globaltensor._rules.call import Call
+from globaltensor._rules.call import Call, like
 from globaltensor._rules.notation import WHOLE, Signature, labels_of, tensor_arguments
 from globaltensor._rules.rule import Rule
 from globaltensor._torch_private import schema
@@ -18,7 +19,7 @@ from globaltensor._values.sbp import Sbp, broadcast, partial_sum, split_dim
 # constant, and large ones a bound.
 _TERM_SIZES = {2: 1, 3: 100}
 # Both counts cut this unevenly.
-_LONGEST_TRIED = 7
+_SHORT_LENGTH = 7
 
 
 class CheckedRule(Rule):
@@ -72,18 +73,18 @@ class CheckedRule(Rule):
 
     def _shrunk(self, call: Call) -> list[torch.Tensor]:
         """Return meta operands in which the dimensions that may be split are short."""
-        labels = labels_of(self.equation_for(call), call) or []
-        return [
-            torch.empty(
-                [
-                    size if label == WHOLE else min(size, _LONGEST_TRIED)
-                    for label, size in zip(own, x.shape, strict=True)
-                ],
-                dtype=x.dtype,
-                device="meta",
-            )
-            for x, own in zip(call.inputs, labels, strict=False)
-        ]
+        # An integer may be a distance along such a dimension, which each piece must outreach.
+        listed = (x if isinstance(x, list | tuple) else [x] for x in call.arguments.values())
+        reach = max((abs(x) for items in listed for x in items if type(x) is int), default=0)
+        longest = _SHORT_LENGTH + math.prod(_TERM_SIZES) * reach
+        shrunk = []
+        for x, own in zip(
+            call.inputs, labels_of(self.equation_for(call), call) or [], strict=False
+        ):
+            sizes = zip(own, x.shape, strict=True)
+            shape = [size if label == WHOLE else min(size, longest) for label, size in sizes]
+            shrunk.append(like(*shape, dtype=x.dtype))
+        return shrunk
 
     def _wrong_signature(self, call: Call, given: Sequence[torch.Tensor]) -> str:
         generator, refusal = torch.Generator().manual_seed(0), None
@@ -121,11 +122,11 @@ def _values_to_try(
         yield [drawn(x, low) for x in given]
 
 
-def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def _noise(model: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Return numbers between -1 and 1, or for integers, from 0 to 2."""
-    uniform = torch.rand(like.shape, dtype=torch.float64, generator=generator)
-    is_exact = not (like.is_floating_point() or like.is_complex())
-    return (uniform * 3 if is_exact else uniform * 2 - 1).to(like.dtype)
+    uniform = torch.rand(model.shape, dtype=torch.float64, generator=generator)
+    is_exact = not (model.is_floating_point() or model.is_complex())
+    return (uniform * 3 if is_exact else uniform * 2 - 1).to(model.dtype)
 
 
 def _run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -86,7 +86,8 @@ class State:
         """Return a view of this state, or of a window of it, that has another layout."""
         mirror = Mirror(self, layout, cause, window)
         view = self.view(mirror.piece, mirror.spec, self.fingerprint())
-        view.mirror = mirror
+        # Only some ranks may need a mirror, and torch knows nothing of it.
+        view.mirror, view.depth = mirror, self.depth
         return view
 
     def read(self) -> torch.Tensor:

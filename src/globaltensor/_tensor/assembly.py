@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from globaltensor._tensor.conversions import needs_grad
 from globaltensor._values.box import Shape
 from globaltensor._values.layout import Layout, check_split_dims
 from globaltensor._values.placement import position
@@ -33,9 +34,8 @@ class Offer(NamedTuple):
 
 def offer_of(local: torch.Tensor, world: World) -> Offer:
     check_dense(local)
-    needs_grad = local.requires_grad and torch.is_grad_enabled()
     is_weight = isinstance(local, torch.nn.Parameter)
-    return Offer(tuple(local.shape), str(local.dtype), needs_grad, is_weight, world.serial)
+    return Offer(tuple(local.shape), str(local.dtype), needs_grad(local), is_weight, world.serial)
 
 
 def agree_on_layout(

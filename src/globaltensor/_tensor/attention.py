@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from globaltensor._state.wrapper import Wrapper
-from globaltensor._tensor.products import autocast, matmul
+from globaltensor._tensor.products import autocast, check_broadcasts, matmul
 from globaltensor._torch_private import safe_softmax
 
 
@@ -28,8 +28,8 @@ def attention(
     query, key, value = map(autocast, (query, key, value))
     dtype = query.dtype
     mask_dtypes = () if is_causal else (torch.bool, torch.float32, dtype)
-    mask = autocast(attn_mask) if isinstance(attn_mask, Wrapper) else attn_mask
-    is_valid = mask is None or mask.dtype in mask_dtypes
+    attn_mask = autocast(attn_mask) if isinstance(attn_mask, Wrapper) else attn_mask
+    is_valid = query.size(-1) > 0 and (attn_mask is None or attn_mask.dtype in mask_dtypes)
     if not is_valid or not query.is_floating_point() or not key.dtype == value.dtype == dtype:
         return NotImplemented
     with torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False):
@@ -44,6 +44,7 @@ def attention(
         if is_causal:
             attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
         if attn_mask is not None:
+            check_broadcasts(attn_mask, scores.shape)
             is_flags = attn_mask.dtype == torch.bool
             scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
         weights = torch.nn.functional.dropout(safe_softmax(scores, -1), dropout_p)

@@ -10,10 +10,16 @@ from torch.overrides import redispatch_function
 from globaltensor._state.state import Borrowed, Cause
 from globaltensor._state.wrapper import Wrapper, common_placement, wrap
 from globaltensor._tensor.attention import attention
-from globaltensor._tensor.conversions import as_global, keep_layout_of_gradient, relayout
+from globaltensor._tensor.conversions import (
+    as_global,
+    keep_layout_of_gradient,
+    needs_grad,
+    relayout,
+)
 from globaltensor._tensor.products import linear, matmul
 from globaltensor._tensor.view_chains import LONGEST_CHAIN, shortened
 from globaltensor._torch_private import (
+    SHALLOW_COPY_TEST,
     base_getter,
     pack_padded_sequence,
     without_subclass_functions,
@@ -84,7 +90,8 @@ def call_on_local(
     local_class: type[torch.Tensor], func: Any, types: Sequence[type], args: Any, kwargs: Any
 ) -> Any:
     """Serve a call in which no tensor is global. It is torch's, but returns our class."""
-    if not _are_ours(types, local_class):
+    # Torch asks a user's subclass first, though a global tensor may be among the operands.
+    if not _are_ours(types, local_class) or any(issubclass(kind, Wrapper) for kind in types):
         return NotImplemented
     if func in BACKWARD_FUNCTIONS:
         return _backward(local_class, func, types, args, kwargs)
@@ -142,14 +149,13 @@ def _prepared(
     name, tensors = getattr(func, "__name__", str(func)), operands(args, kwargs)
     if (placement := _first_placement(tensors)) is None:
         return args, kwargs
-    spans_placements = name in ("copy_", "__setitem__", "_has_compatible_shallow_copy_type")
+    spans_placements = name in ("copy_", "__setitem__", SHALLOW_COPY_TEST)
     if not spans_placements and not name.startswith("_foreach_"):
         placement = common_placement(name, tensors)
 
     def prepare(tensor: Any) -> Any:
-        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
         if isinstance(tensor, Wrapper):
-            if tensor._state.spec.layout.placement == placement or not needs_grad:
+            if tensor._state.spec.layout.placement == placement or not needs_grad(tensor):
                 return tensor
             return relayout(tensor, replicated(placement), Cause(name, is_operator=True))
         is_number = not isinstance(tensor, cls._local_class) and tensor.ndim == 0
@@ -159,7 +165,7 @@ def _prepared(
                 "Convert the local one with to_global(x, placement, sbp), or run this code inside "
                 "`with global_mode(placement):`, which reads local tensors as broadcast."
             )
-        if needs_grad:
+        if needs_grad(tensor):
             raise RuntimeError(
                 f"{name} got a global tensor and a local one that requires a gradient. "
                 "Convert the local one, or its module, with to_global(x, placement, sbp)."

@@ -10,8 +10,8 @@ from globaltensor._ops.conversions import (
     TO_GLOBAL,
     converted,
     givers,
+    handed_out,
     piece_of,
-    spread,
 )
 from globaltensor._state import fingerprints
 from globaltensor._state.state import Borrowed, Cause, State
@@ -122,7 +122,7 @@ def _global(
     else:
         shape = held.layout.piece_shape(held.shape, world.rank)
         piece = torch.empty(shape, dtype=held.dtype, device=device)
-    result = spread(wrap(cls, State(piece, held, world, fingerprint)), layout)
+    result = handed_out(wrap(cls, State(piece, held, world, fingerprint)), layout)
     if copy or not gives or piece.device != local.device:
         return result
     sharing = alias_versioned_with(result, local, cls)

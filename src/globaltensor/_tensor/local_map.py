@@ -64,7 +64,8 @@ def run_on_pieces(fn: Any, in_sbp: Any, out_sbp: Any, /, *args: Any, **kwargs: A
     with without_torch_function():
         placement, layouts = _input_layouts(in_sbp, args, kwargs)
         boxed = {at: relayout(args[at], layout, _CAUSE) for at, layout in layouts.items()}
-        pieces = {at: to_piece(tensor, copy=False) for at, tensor in boxed.items()}
+        # A write to an inference tensor would go unseen, so it must do no harm.
+        pieces = {at: to_piece(x, copy=x.is_inference()) for at, x in boxed.items()}
     results, outcome, error = [], _Outcome(), None
     if world.rank in members(placement):
         try:

@@ -5,6 +5,7 @@ unevenly, or by heads. So the product runs on the tensors as they are, under eve
 function returns NotImplemented when there is nothing to flatten, or torch should raise its error.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -45,8 +46,19 @@ def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
     x, w, *added = tensors = list(map(autocast, tensors))
     if any(each.dtype != x.dtype for each in tensors):
         return NotImplemented
+    if bias is not None and bias.shape != w.shape[:1]:
+        check_broadcasts(bias, (*x.shape[:-1], len(w)))
     batch = _BATCH[: x.ndim - 1]
     return _Product.apply(x, w, next(iter(added), None), (f"{batch}k", "nk", f"{batch}n"), True)
+
+
+def check_broadcasts(addend: torch.Tensor, shape: Sequence[int]) -> None:
+    """Torch adds a bias or a mask in place, so it refuses one that would enlarge the product."""
+    if torch.broadcast_shapes(addend.shape, shape) != tuple(shape):
+        raise RuntimeError(
+            f"A bias or mask of shape {tuple(addend.shape)} does not broadcast to the shape of the "
+            f"product, {tuple(shape)}."
+        )
 
 
 def autocast(x: Wrapper) -> Any:

@@ -11,7 +11,7 @@ import torch
 from globaltensor._state.wrapper import Wrapper, wrap_view
 from globaltensor._torch_private import DispatchMode, base_of, copy_write_permission
 
-LONGEST_CHAIN = 64
+LONGEST_CHAIN = 256
 
 
 def shortened(view: Wrapper) -> Any:

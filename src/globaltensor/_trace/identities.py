@@ -111,7 +111,7 @@ class Tracker:
         inputs = [self.identify(state, step.cause, moment) for state in given]
         role, outputs = _role_of_result({each.role for each in inputs}, moment), []
         for state in made:
-            if step.is_restated:  # its parts have been followed
+            if step.is_restatement:  # its parts have been followed
                 identity = self.identify(state, step.cause, moment)
             elif keeps_value(step):
                 identity = inputs[0]

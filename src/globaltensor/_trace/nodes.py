@@ -94,14 +94,14 @@ class Node:
     entry: Op | Transfer | None = None
     parts: list["Node"] = field(default_factory=list)
     # Whether the parts did all the work.
-    is_restated: bool = False
+    is_restatement: bool = False
 
 
 def what_ran(nodes: Iterable[Node]) -> Iterator[Op | Transfer]:
     """Yield the transfers and the operators that did the work, in order."""
     for node in nodes:
         yield from what_ran(node.parts)
-        if node.entry and not node.is_restated:
+        if node.entry and not node.is_restatement:
             yield node.entry
 
 

@@ -116,7 +116,7 @@ class Tracer:
         if keeps_value(step):
             return
         results = zip(output_states, outputs, strict=True)
-        node.is_restated = step.is_restated
+        node.is_restatement = step.is_restatement
         node.entry = op = Op(
             step.cause.name,
             moment.site.module,
@@ -126,7 +126,7 @@ class Tracer:
             tuple(_value(state.spec, state.spec.layout, identity) for state, identity in results),
             tuple(map(_value, step.inputs, step.layouts, inputs)),
         )
-        if not step.is_restated:
+        if not step.is_restatement:
             self.on_op(op, input_states[0], output_states)
 
     def _revise_roles(self, step: Step, inputs: list[Identity], outputs: list[Identity]) -> None:

@@ -42,7 +42,8 @@ class World(ABC):
         self.rank = rank
         self.size = size
         self.local_rank = local_rank
-        # Numbers the global tensors that are built from local data, to tell them apart.
+        # Counts the global tensors that are built from local data. Each takes the count as its
+        # fingerprint, since their pieces differ by rank.
         self.serial = 0
         # True for a simulated rank whose run has returned. Its tensors can only be looked at.
         self.is_over = False
