@@ -79,6 +79,26 @@ def test_a_write_that_inference_mode_hides_does_not_reach_the_argument():
     assert (x.tolist(), y.tolist()) == ([1, 1], [2, 2])
 
 
+@on_ranks(3)
+def test_an_argument_that_no_used_result_depends_on_gets_no_gradient():
+    x, y, z = (flow.ones(2, requires_grad=True, **on("S0", [0, 1])) for _ in range(3))
+    flow.local_map(lambda a, b, c: (a * 2, b * 3), [S0] * 3, [S0] * 2)(x, y, z)[0].sum().backward()
+    assert (x.grad.tolist(), y.grad, z.grad) == ([2, 2], None, None)
+
+
+@on_ranks(2)
+def test_a_global_gradient_for_a_piece_is_refused():
+    def hooked(piece):
+        result = piece * 2
+        result.register_hook(lambda grad: grad * torch.ones(grad.shape))
+        return result
+
+    with flow.global_mode(flow.placement.all("cpu")):
+        y = flow.local_map(hooked, [S0], S0)(torch.ones(2, requires_grad=True))
+        with pytest.raises(RuntimeError, match="must be local"):
+            y.sum().backward()
+
+
 @on_ranks(2)
 def test_a_rank_that_ignores_its_piece_still_takes_part_in_backward():
     x = flow.ones(2, 2, requires_grad=True, **on("S1"))
@@ -107,8 +127,9 @@ def test_check_compares_with_the_function_on_whole_tensors(out_sbp, is_right):
         (torch.neg, [None], S0, TypeError, "at least one"),
         (torch.neg, [flow.sbp.split(2)], S0, ValueError, "out of range"),
         (torch.neg, ["S0"], S0, TypeError, "sbp must be"),
-        (torch.neg, [S0], [S0, S0], ValueError, "one entry for each dimension"),
-        (lambda a: (a, a), [S0], S0, ValueError, "for each of the 2 results"),
+        (torch.neg, [S0], [S0, S0], ValueError, "out_sbp is wrong: sbp needs one entry"),
+        (lambda a: (a, a), [S0], S0, ValueError, "returned 2 tensor"),
+        (lambda a: a.to("meta"), [S0], S0, ValueError, "has no data"),
         (lambda a: 3, [S0], S0, TypeError, "must return a local tensor"),
         (lambda a: a.add_(1), [S0], S0, RuntimeError, "must not write"),
         (lambda a: a.sum(), [S0], B, ValueError, "broadcast copies differ"),

@@ -26,6 +26,12 @@ def shapeless(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
 
+@torch.library.custom_op("rule_tests::drop", mutates_args=())
+def drop(x: torch.Tensor, p: float) -> torch.Tensor:
+    return x * (torch.rand_like(x) >= p)
+
+
+drop.register_fake(lambda x, p: torch.empty_like(x))
 project.register_fake(lambda x, weight, shift=0.0: x @ weight)
 
 
@@ -98,6 +104,16 @@ def test_a_shift_that_a_short_trial_would_not_show():
 
 
 @on_ranks(2)
+def test_trying_a_later_call_uses_up_no_random_numbers():
+    flow.register_rule(drop, "ab->ab", example=(X, 0.0))
+    results = []
+    for x in spread(X, "S0"), X:
+        torch.manual_seed(0)
+        results.append(drop(x, 0.5))
+    assert_same(*results)
+
+
+@on_ranks(2)
 def test_rules_for_different_calls_add_up():
     flow.register_rule(torch.cummax, "r_->r_", example=(X, 1))
     flow.register_rule(torch.cummax, "_c->_c", example=(X, 0))
@@ -137,6 +153,8 @@ def test_an_operator_that_writes():
         (project, "mk,kn->mn", "", (X, X), "does not run"),
         (shapeless, "...->...", "", (X,), "register_fake"),
         (torch.bernoulli, "...->...", "", (X.sigmoid(),), "random"),
+        (torch.tril, "ab->ab", "", (X, 10), "signature S0 -> S0 "),
+        (torch.softmax, "r_->r_", "", (X, 1), "made of other operators"),
         (torch.kron, "...->...", "", (X, X), "made of other operators"),
         ("no_such", "...->...", "", (X,), "no operator named"),
     ],

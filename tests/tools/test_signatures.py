@@ -21,6 +21,8 @@ import globaltensor as flow
         ),
         (torch.index_put, "index_put has no rule"),
         (F.interpolate, "interpolate is made of other operators"),
+        (torch.Tensor.transpose_, "transpose(self="),
+        (torch.rand_like, "rand_like is random"),
         (torch.tanh, "tanh(self="),
         ("native_batch_norm", "native_batch_norm is made of other operators"),
     ],

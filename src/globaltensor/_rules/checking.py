@@ -1,7 +1,6 @@
 """A user's rule, which is believed only as far as it has been tried on numbers."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import product, repeat
 from typing import Any
@@ -14,12 +13,14 @@ from globaltensor._rules.rule import Rule
 from globaltensor._torch_private import schema
 from globaltensor._values.arguments import operands, substitute, tensors_in, written_operands
 from globaltensor._values.sbp import Sbp, broadcast, partial_sum, split_dim
+from globaltensor._world.rank_state import generators_kept
 
 # By the number of ranks, how large the terms of a partial sum are. Small ones show an added
 # constant, and large ones a bound.
-_TERM_SIZES = {2: 1, 3: 100}
-# Both counts cut this unevenly.
+_TERM_SIZES = {2: 1, 3: 100, 5: 1}
+# Each of those counts cuts this unevenly.
 _SHORT_LENGTH = 7
+_MOST_ELEMENTS_GROWN = 2**20
 
 
 class CheckedRule(Rule):
@@ -30,7 +31,11 @@ class CheckedRule(Rule):
         super().__init__(example.op, equation, linear=linear, examples=[(*args, kwargs)])
         given = operands(example.args, example.kwargs)
         self._device = next((x.device for x in given if not x.is_meta), torch.device("cpu"))
-        if problem := self._misfit(example) or self._wrong_signature(example, given):
+        if problem := (
+            self._misfit(example)
+            or self._wrong_signature(example, given)
+            or self._wrong_signature(example, self._grown(example), must_run=False)
+        ):
             claim = f"{equation!r}" + (f" with linear={linear!r}" if linear else "")
             raise ValueError(f"The rule {claim} is wrong for {example.op}: {problem}")
         self._kind = self._kind_of(example)
@@ -72,21 +77,27 @@ class CheckedRule(Rule):
         return ""
 
     def _shrunk(self, call: Call) -> list[torch.Tensor]:
-        """Return meta operands in which the dimensions that may be split are short."""
-        # An integer may be a distance along such a dimension, which each piece must outreach.
-        listed = (x if isinstance(x, list | tuple) else [x] for x in call.arguments.values())
-        reach = max((abs(x) for items in listed for x in items if type(x) is int), default=0)
-        longest = _SHORT_LENGTH + math.prod(_TERM_SIZES) * reach
-        shrunk = []
-        for x, own in zip(
-            call.inputs, labels_of(self.equation_for(call), call) or [], strict=False
-        ):
-            sizes = zip(own, x.shape, strict=True)
-            shape = [size if label == WHOLE else min(size, longest) for label, size in sizes]
-            shrunk.append(like(*shape, dtype=x.dtype))
-        return shrunk
+        longest = _telling_length(call)
+        return self._resized(call, lambda size: min(size, longest))
 
-    def _wrong_signature(self, call: Call, given: Sequence[torch.Tensor]) -> str:
+    def _grown(self, call: Call) -> list[torch.Tensor]:
+        ndim = max(1, *(len(x.shape) for x in call.inputs))
+        length = min(_telling_length(call), int(_MOST_ELEMENTS_GROWN ** (1 / ndim)))
+        return self._resized(call, lambda size: 1 if size == 1 else length)
+
+    def _resized(self, call: Call, change: Callable[[int], int]) -> list[torch.Tensor]:
+        """Return meta operands with other sizes in the dimensions that may be split."""
+        resized, labels = [], labels_of(self.equation_for(call), call) or []
+        for x, own in zip(call.inputs, labels, strict=False):
+            sizes = zip(own, x.shape, strict=True)
+            shape = [size if label == WHOLE else change(size) for label, size in sizes]
+            resized.append(like(*shape, dtype=x.dtype))
+        return resized
+
+    @generators_kept()  # the operator may draw without declaring it
+    def _wrong_signature(
+        self, call: Call, given: Sequence[torch.Tensor], must_run: bool = True
+    ) -> str:
         generator, refusal = torch.Generator().manual_seed(0), None
         trials = []
         for wholes in _values_to_try(given, self._device, generator):
@@ -94,12 +105,19 @@ class CheckedRule(Rule):
                 trials.append((wholes, _run(call, wholes)))
             except Exception as error:  # random values may be outside the operator's domain
                 refusal = error
-        if not trials:
+        if must_run and not trials:
             return f"it cannot be tried, as the operator raises {refusal!r}."
         for signature, trial, ranks in product(self.signatures(call), trials, _TERM_SIZES):
             if problem := _disagreement(call, signature, *trial, ranks, generator):
                 return f"under the signature {signature} on {ranks} ranks, {problem}."
         return ""
+
+
+def _telling_length(call: Call) -> int:
+    """An integer argument may be a distance along a dimension, so let pieces be longer than any."""
+    listed = (x if isinstance(x, list | tuple) else [x] for x in call.arguments.values())
+    reach = max((abs(x) for items in listed for x in items if type(x) is int), default=0)
+    return _SHORT_LENGTH + 6 * reach  # still uneven on two and on three ranks
 
 
 def as_meta(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:

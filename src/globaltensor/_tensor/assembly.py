@@ -32,8 +32,10 @@ class Offer(NamedTuple):
         return contiguous_spec(layout, self.shape, dtype_named(self.dtype), self.is_weight)
 
 
-def offer_of(local: torch.Tensor, world: World) -> Offer:
+def offer_of(local: torch.Tensor, layout: Layout, world: World) -> Offer:
     check_dense(local)
+    if local.is_meta and layout.placement.type != "meta" and world.rank in layout.ranks:
+        raise ValueError('A tensor on "meta" has no data, so it needs a "meta" placement.')
     is_weight = isinstance(local, torch.nn.Parameter)
     return Offer(tuple(local.shape), str(local.dtype), needs_grad(local), is_weight, world.serial)
 

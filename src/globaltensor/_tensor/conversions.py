@@ -169,6 +169,12 @@ class _ToPiece(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        if isinstance(grad, Wrapper):
+            raise RuntimeError(
+                "The gradient of a rank's piece must be local, but backward made a global one. "
+                "Inside global_mode, make tensors in local code with ones_like, new_ones and the "
+                "like, or call backward after the block."
+            )
         spec = contiguous_spec(ctx.spec.layout.dual(), ctx.spec.shape, ctx.spec.dtype)
         with without_torch_function():
             again = torch.is_grad_enabled()

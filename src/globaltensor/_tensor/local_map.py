@@ -56,6 +56,8 @@ class _Outcome(NamedTuple):
     offers: tuple[Offer, ...] = ()
     # Of the data of each result that has a B axis.
     fingerprints: tuple[int, ...] = ()
+    # For each result, the arguments to which it has a gradient to give.
+    sources: tuple[frozenset[int], ...] = ()
 
 
 @seen_by_modes
@@ -72,6 +74,7 @@ def run_on_pieces(fn: Any, in_sbp: Any, out_sbp: Any, /, *args: Any, **kwargs: A
             returned = _call(fn, args, kwargs, pieces)
             results = list(returned) if isinstance(returned, list | tuple) else [returned]
             outcome = _describe(returned, results, out_sbp, placement)
+            outcome = outcome._replace(sources=tuple(_sources(x, pieces) for x in results))
         except Exception as raised:
             outcome, error = _Outcome(f"{type(raised).__name__}: {raised}"), raised
     inputs = fingerprints.combine(*(x._state.fingerprint() for x in boxed.values()))
@@ -81,7 +84,7 @@ def run_on_pieces(fn: Any, in_sbp: Any, out_sbp: Any, /, *args: Any, **kwargs: A
     agreed = _agree({rank: outcomes[rank] for rank in members(placement)})
     with without_torch_function():
         declared = [
-            _declare(at, layout, results, outcomes, list(pieces.values()))
+            _declare(at, layout, results, outcomes, pieces)
             for at, layout in enumerate(agreed.layouts)
         ]
     return declared[0] if agreed.is_single else tuple(declared)
@@ -108,10 +111,17 @@ def _input_layouts(
             "its own, with an entry in in_sbp."
         )
     placement = common_placement("local_map", list(mapped.values()))
-    layouts = {at: parse_layout(placement, in_sbp[at], current_world().size) for at in mapped}
+    layouts = {at: _layout("in_sbp", placement, in_sbp[at]) for at in mapped}
     for at, layout in layouts.items():
         check_split_dims(layout, state_of(mapped[at]).spec.shape)
     return placement, layouts
+
+
+def _layout(argument: str, placement: Placement, sbp: Any) -> Layout:
+    try:
+        return parse_layout(placement, sbp, current_world().size)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"An entry of local_map's {argument} is wrong: {error}") from None
 
 
 def _call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], pieces: dict[int, Any]) -> Any:
@@ -137,16 +147,26 @@ def _describe(returned: Any, results: list[Any], out_sbp: Any, placement: Placem
         out_sbp = [out_sbp]
     elif not is_listed or len(out_sbp) != len(results):
         raise ValueError(
-            f"local_map needs one entry of out_sbp for each of the {len(results)} results, "
-            f"not {out_sbp!r}."
+            f"The function of a local_map returned {len(results)} tensor(s), so out_sbp needs a "
+            f"list with that many entries, and not {out_sbp!r}."
         )
     world = current_world()
-    layouts = tuple(parse_layout(placement, sbp, world.size) for sbp in out_sbp)
+    layouts = tuple(_layout("out_sbp", placement, sbp) for sbp in out_sbp)
     with without_torch_function():
-        offers = tuple(offer_of(x, world)._replace(is_weight=False) for x in results)
-        pairs = zip(results, layouts, strict=True)
+        pairs = list(zip(results, layouts, strict=True))
+        offers = tuple(offer_of(x, to, world)._replace(is_weight=False) for x, to in pairs)
         copies = tuple(fingerprints.of_data(x) if broadcast in to.sbp else 0 for x, to in pairs)
     return _Outcome("", is_single, layouts, offers, copies)
+
+
+def _sources(result: torch.Tensor, pieces: dict[int, torch.Tensor]) -> frozenset[int]:
+    ends = {piece.grad_fn for piece in pieces.values()} | {None}
+    seen, pending = set(), [result.grad_fn]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [] if node is None or node in ends else [x for x, _ in node.next_functions]
+    return frozenset(at for at, piece in pieces.items() if piece.grad_fn in seen - {None})
 
 
 def _agree(outcomes: dict[int, _Outcome]) -> _Outcome:
@@ -165,7 +185,7 @@ def _declare(
     layout: Layout,
     results: list[torch.Tensor],
     outcomes: Sequence[_Outcome],
-    pieces: list[torch.Tensor],
+    pieces: dict[int, torch.Tensor],
 ) -> GlobalTensor:
     world = current_world()
     # What a rank outside the placement offers does not count.
@@ -182,10 +202,11 @@ def _declare(
         raise ValueError(per_rank(rule, texts, "Declare it as a split or a partial sum."))
     world.serial = whole.serial + at + 1
     spec = whole.spec(layout)
-    local = results[at] if results else pieces[0].new_empty(0, dtype=spec.dtype)
+    local = results[at] if results else pieces[min(pieces)].new_empty(0, dtype=spec.dtype)
+    sources = {source for rank in layout.ranks for source in outcomes[rank].sources[at]}
     return from_pieces(
         GlobalTensor,
-        _depending_on(pieces, local) if whole.requires_grad else local,
+        _depending_on([pieces[source] for source in sorted(sources)], local),
         spec,
         world.serial,
         copy=True,
@@ -200,6 +221,5 @@ def _depending_on(pieces: list[torch.Tensor], result: torch.Tensor) -> torch.Ten
     Backward then takes the same steps on every rank, whatever the function did there, if it ran.
     """
     for piece in pieces:
-        if piece.requires_grad:
-            result = result - piece[None][:0].sum().real.expm1().to(result.device, result.dtype)
+        result = result - piece[None][:0].sum().real.expm1().to(result.device, result.dtype)
     return result

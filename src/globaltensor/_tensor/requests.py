@@ -30,10 +30,8 @@ def local_to_global(
                 "A local tensor needs both a placement and an sbp to become global, as in "
                 'x.to_global(placement("cpu", [0, 1]), sbp.split(0)).'
             )
-        offer, layout = offer_of(local, world), parse_layout(placement, sbp, world.size)
-        if local.is_meta and layout.placement.type != "meta" and world.rank in layout.ranks:
-            raise ValueError('A tensor on "meta" has no data, so it needs a "meta" placement.')
-        return layout, offer
+        layout = parse_layout(placement, sbp, world.size)
+        return layout, offer_of(local, layout, world)
 
     # Ranks outside the placement cannot know the shape without asking.
     if not check_meta and len((parsed := parse())[0].ranks) == world.size:

@@ -30,7 +30,6 @@ from globaltensor._values.arguments import operands, substitute
 from globaltensor._values.layout import Layout, SbpArgument, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._values.sbp import Sbp
-from globaltensor._world.rank_state import RankState
 
 _LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
 
@@ -202,18 +201,6 @@ def whole_copy(tensor: torch.Tensor, device: str, cause: Cause) -> Whole:
         if isinstance(tensor, torch.nn.Parameter):
             mark_as_parameter(result)
         return result
-
-
-@contextmanager
-def generators_kept() -> Iterator[None]:
-    """Afterwards, the global random generators are as they were."""
-    state = RankState.capture()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
-    finally:
-        state.restore()
 
 
 def layout_of(tensor: torch.Tensor) -> Layout | None:

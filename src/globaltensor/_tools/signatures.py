@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from globaltensor._naming import public
+from globaltensor._ops.deciding import makes_tensor_on_device
 from globaltensor._ops.random import may_draw
 from globaltensor._ops.registry import entry_of
 from globaltensor._rules.call import Call, like
@@ -34,28 +35,37 @@ _WORKERS = {
 def signatures(op: Any) -> None:
     """Print the layouts under which an operator needs no communication."""
     name, ops = operators_named(op, "signatures")
-    rules = dict.fromkeys(rule for each in ops for rule in entry_of(each).rules)
+    # An in-place operator follows the plain one.
+    worker = _WORKERS.get(name, name.removesuffix("_"))
+    if worker == "matmul":
+        ops = [matmul]
+    elif worker != name and hasattr(torch.ops.aten, worker) and not _are_foreign(ops):
+        name, ops = operators_named(worker, "signatures")
+    in_order = sorted(ops, key=lambda op: schema(op).overload != "default")
+    rules = dict.fromkeys(rule for each in in_order for rule in entry_of(each).rules)
     tables = [table for rule in rules for table in _tables(rule, ops)]
     print("\n".join(tables) or _without_example(name, ops))
+
+
+def _are_foreign(ops: list[Operator]) -> bool:
+    return bool(ops) and ops[0].namespace != "aten"
 
 
 def operators_named(op: Any, action: str) -> tuple[str, list[Operator]]:
     """Return the name of what a user calls an operator, and the overloads that it may mean."""
     if isinstance(op, Operator | Packet | CustomOperator):
         ops = overloads(op)
-        if ops and ops[0].namespace != "aten":
+        if _are_foreign(ops):
             return schema(ops[0]).name, ops
     name = op if isinstance(op, str) else getattr(op, "__name__", None)
     if not isinstance(name, str):
         raise TypeError(f"{action} needs an operator or its name, such as torch.mm, not {op!r}.")
     namespace, _, name = name.rpartition("::")
     name, _, overload = (name.strip("_") if name.startswith("__") else name).partition(".")
-    name = _WORKERS.get(name, name)
-    library = getattr(torch.ops, namespace or "aten")
-    packet = matmul if name == "matmul" else getattr(library, name, None)
-    ops = overloads(packet) if isinstance(packet, Operator | Packet) else []
+    packet = getattr(getattr(torch.ops, namespace or "aten"), name, None)
+    ops = overloads(packet) if isinstance(packet, Packet) else []
     ops = [each for each in ops if any(x.takes_tensors for x in schema(each).arguments)]
-    if not ops and isinstance(op, str):
+    if not ops and isinstance(op, str) and name not in _WORKERS:
         raise ValueError(f"Torch has no operator named {name!r}. Pass one such as torch.mm.")
     return name, [each for each in ops if schema(each).overload == overload] or ops
 
@@ -66,9 +76,8 @@ def built_in_tables() -> list[str]:
 
 
 def _tables(rule: Rule, ops: list[Operator]) -> list[str]:
-    """An in-place operator has the table of the plain one."""
-    name = schema(ops[0]).name.removesuffix("_")
-    own = [op for op in rule.ops if schema(overloads(op)[0]).name.removesuffix("_") == name]
+    name = schema(ops[0]).name
+    own = [op for op in rule.ops if schema(overloads(op)[0]).name == name]
     return [_table(rule, rule.example_calls(op)[0]) for op in own]
 
 
@@ -96,7 +105,8 @@ def _without_example(name: str, ops: list[Operator]) -> str:
             results = args[:1] * len(schema(op).returned_arguments)
             call = Call(op, (), dict(zip(names, args, strict=True)), results)
             return _table(rules[0], call)
-    if not ops or any(each.is_restatement for op in ops for each in entry_of(op).handlers):
+    is_restated = any(each.is_restatement for op in ops for each in entry_of(op).handlers)
+    if not ops or (is_restated and not makes_tensor_on_device(ops[0])):
         return f"{name} is made of other operators. To see which, run it inside record()."
     if any(map(may_draw, ops)):
         return f"{name} is random: every rank draws the whole result, and keeps its piece."

@@ -2,6 +2,8 @@
 
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
@@ -46,6 +48,18 @@ class RankState(NamedTuple):
         random.setstate(self.python_random)
         np.random.set_bit_generator(self.numpy_generator)  # type: ignore[attr-defined]
         np.random.set_state(self.numpy_random)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Afterwards, the global random generators are as they were."""
+    state = RankState.capture()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        state.restore()
 
 
 def seed_generators(seed: int) -> None:

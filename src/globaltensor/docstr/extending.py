@@ -28,10 +28,11 @@ add_docstr(
         TypeError: If ``op`` is no operator, or ``example`` is no tuple with a local tensor.
 
     Note:
-        Each signature is tried on two and three pieces, with the example's values and with random
-        ones. A later call with other constants, such as another ``dim``, or with other numbers of
-        dimensions, is tried in the same way first. If the rule is wrong for it, that call uses an
-        earlier rule of the operator, or falls back to whole tensors.
+        Each signature is tried on two, three and five pieces, with the example's values, and with
+        random ones of its size and of another. That finds mistakes, but is no proof. A later call
+        with other constants, such as another ``dim``, or with other numbers of dimensions, is tried
+        first too. If the rule is wrong for it, that call uses an earlier rule of the operator, or
+        falls back to whole tensors.
 
     Note:
         This call does not communicate, and may be repeated. A rule belongs to the process, so
@@ -86,6 +87,11 @@ add_docstr(
         Every rank must call the function, but ``fn`` runs only on those of the placement. Only the
         conversion of the arguments sends tensor data. That the pieces make up the value that you
         mean is trusted; :func:`check` compares it with ``fn`` on whole tensors.
+
+    Note:
+        ``fn`` is local code. It draws random numbers from its rank's own generator, so ranks with
+        one seed draw the same ones for different pieces. A local tensor that it uses, and that is
+        not an argument, gets only that rank's part of the gradient.
 
     Example:
         Each rank multiplies its part of the inner dimension, so the results are a partial sum:

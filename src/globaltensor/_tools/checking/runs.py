@@ -25,13 +25,13 @@ from globaltensor._tools.plain import (
     PlainRun,
     Whole,
     as_whole,
-    generators_kept,
     layout_of,
 )
 from globaltensor._torch_private import in_backward, without_torch_function
 from globaltensor._values.arguments import operands, tensors_in
 from globaltensor._values.layout import Layout
 from globaltensor._world import current
+from globaltensor._world.rank_state import generators_kept
 
 Tensors = dict[int, torch.Tensor]  # by the identity of a source's tensor
 

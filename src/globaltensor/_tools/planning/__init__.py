@@ -10,7 +10,7 @@ from globaltensor._naming import public
 from globaltensor._nn.trees import held_tensors, leaves, map_tensors, named_tensors
 from globaltensor._state import fingerprints
 from globaltensor._tensor.tensor import to_global
-from globaltensor._tools.plain import generators_kept, layout_of, moved
+from globaltensor._tools.plain import layout_of, moved
 from globaltensor._tools.planning.capture import Capture, existing
 from globaltensor._tools.planning.graph import Node, Pin
 from globaltensor._tools.planning.marks import check_is_placement, on_placement
@@ -20,6 +20,7 @@ from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
 from globaltensor._world.errors import per_rank
 from globaltensor._world.interface import Intent
+from globaltensor._world.rank_state import generators_kept
 
 __all__ = ["on_placement", "plan"]
 
