@@ -15,6 +15,8 @@ S0, S1, B = flow.sbp.split(0), flow.sbp.split(1), flow.sbp.broadcast
 SPLIT_MLPS = {"*.mlp.c_fc.weight": S1, "*.mlp.c_fc.bias": S0, "*.mlp.c_proj.weight": S0}
 SPLIT_LLAMA = {"*_proj.weight": [B, S0], "*.o_proj.weight": [B, S1], "*.down_proj.weight": [B, S1]}
 TOKENS = torch.randint(50, (4, 6), generator=torch.Generator().manual_seed(0))
+# Well below a step of the optimizer, but for the pretrained model, which is deep and rounds more.
+TOLERANCE = 1e-3 if os.environ.get("GPT2_MODEL") else 5e-5
 
 
 @pytest.fixture(scope="module")
@@ -66,19 +68,15 @@ def compare_training(model, batch, forward, world_size, ranks, batch_sbp, patter
             with traffic() as sent:
                 found = next(steps)
             assert [entry for entry in sent if entry[2]] == [], "a weight was sent"
-            assert_same(found, wanted, rtol=1e-3, atol=1e-3)
+            assert_same(found, wanted, rtol=TOLERANCE, atol=TOLERANCE)
         return [(kind, shape) for kind, shape, _ in forwards[0]]
 
     return flow.simulate(program, world_size)[0]
 
 
-def activations(sent):
-    """Leave out scalars, such as the loss, and the token ids and masks."""
-    return [kind for kind, shape in sent if shape and shape[-1] > 8]
-
-
-def test_gpt2_data_parallel(gpt2):
-    assert activations(compare_training(gpt2, TOKENS, language_loss, 2, None, "S0", {})) == []
+def test_gpt2_data_parallel_sends_only_scalars(gpt2):
+    sent = compare_training(gpt2, TOKENS, language_loss, 2, None, "S0", {})
+    assert [(kind, shape) for kind, shape in sent if shape] == []
 
 
 def test_gpt2_with_an_uneven_batch(gpt2):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from backends import common_error, simulated
 from layouts import assert_same, on_ranks, sbp_of, spread
 
@@ -59,6 +60,29 @@ def test_numbers_that_are_equal_but_of_another_type_get_their_own_steps():
     assert_same(x * 1.0, whole * 1.0)
 
 
+@pytest.mark.parametrize(
+    "calls",
+    [
+        lambda x: [x.var(1, correction=True), x.var(1, keepdim=True)],
+        lambda x: [F.avg_pool2d(x[None], [2], [1, 2]), F.avg_pool2d(x[None], [2, 1], [2])],
+        lambda x: [x.long() * torch.tensor(2), x.long() * torch.tensor(2.5)],
+    ],
+)
+@on_ranks(2)
+def test_calls_that_differ_little_get_their_own_steps(calls):
+    assert_same(calls(spread(X, "S0")), calls(X))
+
+
+def test_a_step_is_not_reused_in_a_world_of_another_size():
+    def program():
+        x = spread(X, "S0", [0, 1])
+        with flow.record() as graph:
+            x.nonzero()
+        return [len(each.placement.ranks) for op in graph.ops for each in op.inputs]
+
+    assert [flow.simulate(program, size)[0] for size in (2, 3)] == [[2], [3]]
+
+
 @on_ranks(2)
 def test_a_number_that_fails_does_not_change_the_layout_for_others():
     x = spread(torch.arange(23, dtype=torch.int32), "S0")
@@ -85,6 +109,7 @@ def test_an_idle_rank_follows_lazy_conjugation():
         lambda x, rank: x.unbind(1)[rank],
         lambda x, rank: [x.t(), x.mul_(2) if rank else x][0],
         lambda x, rank: [x, x[:, 0].copy_(x[:, 1 + rank])][0],
+        lambda x, rank: [torch.rand_like(x), torch.rand_like(x)][rank],
     ],
 )
 def test_different_work_has_different_fingerprints(by_rank):

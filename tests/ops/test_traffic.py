@@ -78,9 +78,12 @@ COMMON_WORK = {
         [(5, 4), "S0"] * 2,
     ),
     "shapes": (
-        lambda x: torch.cat(x.view(5, 2, 3).transpose(1, 2).flip(1).split(2, 1), 1)[:, 1:].double(),
+        lambda x: torch.cat(x.view(5, 2, 3).transpose(1, 2).flip(1).split(2, 1), 1)[:, 1:],
         [(5, 6), "S0"],
     ),
+    "casts": (lambda x: x.float().double(), [(5, 4), "S0"]),
+    "group norm of a transpose": (lambda x: F.group_norm(x.transpose(1, 2), 2), [IMAGE, "S0"]),
+    "grouped convolution": (lambda *x: F.conv2d(*x, groups=2), [IMAGE, "S0", (4, 2, 3, 3), "B"]),
 }
 # A reduction in two stages gathers one result from each of the two ranks.
 STAGED = {
@@ -94,7 +97,7 @@ STAGED = {
 def test_common_work_gathers_no_operand_forward_or_backward(name):
     function, operands = COMMON_WORK[name]
     torch.manual_seed(0)
-    wholes = [torch.randn(shape, requires_grad=True) for shape in operands[::2]]
+    wholes = [torch.randn(x, dtype=torch.float64, requires_grad=True) for x in operands[::2]]
     ours = [spread(*pair) for pair in zip(wholes, operands[1::2], strict=True)]
 
     def run(inputs):
@@ -108,9 +111,8 @@ def test_common_work_gathers_no_operand_forward_or_backward(name):
         actual = run(ours)
     moved = [each for each in graph.transfers if each.source.sbp != (flow.sbp.partial_sum,)]
     assert [(each.cause, each.source.shape) for each in moved] == STAGED.get(name, [])
-    assert_same(actual, expected, rtol=1e-4, atol=1e-5)
-    for x, whole in zip(ours, wholes, strict=True):
-        assert_same(x.grad, whole.grad, rtol=1e-4, atol=1e-4)
+    assert_same(actual, expected)
+    assert_same([x.grad for x in ours], [x.grad for x in wholes])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

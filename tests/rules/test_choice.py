@@ -31,6 +31,35 @@ def test_an_activation_moves_rather_than_a_smaller_weight():
     assert sent == [("S0->B", (64, 4), False)]
 
 
+@pytest.mark.parametrize("copy", [torch.clone, torch.Tensor.half])
+@on_ranks(2)
+def test_a_copy_of_a_weight_stays_as_the_weight_does(copy):
+    x, w = spread(torch.ones(64, 4), "S0"), torch.nn.Parameter(spread(torch.ones(4, 2), "S1"))
+    with traffic() as sent:
+        copy(x) @ copy(w)
+    assert sent == [("S0->B", (64, 4), False)]
+
+
+@on_ranks(2)
+def test_the_operand_with_narrower_items_moves():
+    wide, narrow = spread(torch.ones(4, 4), "S0"), spread(torch.ones(4, 4).half(), "S1")
+    assert (sbp_of(wide + narrow), sbp_of(wide.half() + narrow.float())) == ("S0", "S1")
+
+
+@on_ranks(2)
+def test_the_target_of_a_write_stays_though_it_is_smaller():
+    target, other = spread(torch.ones(4, 4).half(), "S0"), spread(torch.ones(4, 4), "S1")
+    with traffic() as sent:
+        target += other
+    assert sent == [("S1->S0", (4, 4), False)]
+
+
+@on_ranks(2)
+def test_among_free_signatures_the_one_that_changes_fewest_operands_wins():
+    x = spread(torch.ones(0, 4), "S1")
+    assert sbp_of(x + x) == "S1"
+
+
 @on_ranks(2)
 def test_a_partial_branch_is_reduced_where_it_meets_a_whole_one():
     residual, branch = spread(torch.ones(4), "B"), spread(torch.ones(4), "P")
@@ -44,8 +73,8 @@ def test_a_partial_branch_is_reduced_where_it_meets_a_whole_one():
 def test_a_partial_sum_is_added_up_before_a_division_that_is_not_linear(divisor):
     whole = torch.tensor([3.0, -5.0])
     ours = spread(divisor, "B") if isinstance(divisor, torch.Tensor) else divisor
+    assert sbp_of(spread(whole, "P") / 4.0) == "P"
     assert_same(spread(whole, "P") / ours, whole / divisor)
-    assert sbp_of(spread(whole, "P") / 4) == "P"
 
 
 @on_ranks(4)

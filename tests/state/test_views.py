@@ -60,6 +60,38 @@ def test_a_write_to_the_base_refreshes_only_the_window():
     assert [(each.cause, each.bytes) for each in graph.transfers] == [("refresh of a view", 20)]
 
 
+@on_ranks(2)
+def test_a_view_that_was_written_needs_no_refresh():
+    row = spread(ROWS, "S0")[6]
+    with flow.record() as graph:
+        row.add_(1).sin()
+    assert graph.transfers == []
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (lambda x: x[:1].expand(3, 5).copy_(x[:3]), "elements share memory"),
+        (lambda x: x.as_strided((40,), (1,)), "within the elements"),
+        (lambda x: x[:, :1].expand(7, 5)[2:4].add_(1), "expanded or overlapping"),
+    ],
+)
+@on_ranks(2)
+def test_memory_that_overlaps_or_is_missing_is_refused(write, words):
+    x = spread(ROWS, "S0")
+    with pytest.raises(RuntimeError, match=words):
+        write(x)
+    assert_same(x, ROWS)
+
+
+@on_ranks(2)
+def test_a_gradient_that_arrives_as_a_view_owns_its_memory():
+    leaf, seed = spread(ROWS[:2].clone().requires_grad_(), "B"), spread(ROWS, "S0")
+    torch.cat([leaf, spread(ROWS[2:], "B")]).backward(seed)
+    seed.zero_()
+    assert_same(leaf.grad, ROWS[:2])
+
+
 LINKS = [lambda x: x[:, 1:], lambda x: x.t().t()[:, :-1], lambda x: x.split(x.shape[1] - 1, 1)[0]]
 WIDE = torch.arange(3.0 * 4 * LONGEST_CHAIN).view(3, -1)
 
@@ -101,3 +133,28 @@ def test_a_long_chain_keeps_its_layout_and_sends_nothing():
         for _ in range(2 * LONGEST_CHAIN):
             x = x[:, 1:]
     assert sbp_of(x) == "S0"
+
+
+@on_ranks(2)
+def test_a_long_chain_from_an_expanded_view_has_the_gradient_of_torch():
+    def program(leaf):
+        base = leaf * 1
+        view = base[:1].expand(3, -1)
+        for _ in range(LONGEST_CHAIN + 5):
+            view = view[:, 1:]
+        base.mul_(3)
+        return torch.autograd.grad((view * view.detach().cumsum(0)).sum(), leaf)
+
+    leaf = WIDE.clone().requires_grad_()
+    assert_same(program(spread(leaf, "B")), program(leaf))
+
+
+@on_ranks(2)
+def test_a_view_may_be_written_at_any_depth_exactly_if_torch_allows_it():
+    base = spread(WIDE.clone().requires_grad_(), "S0") * 1
+    allowed, refused = base[:, 1:], base.chunk(2, 1)[0]
+    for _ in range(LONGEST_CHAIN + 5):
+        allowed, refused = allowed[:, 1:], refused[:, 1:]
+    with pytest.raises(RuntimeError, match="returns multiple views"):
+        refused.mul_(2)
+    allowed.mul_(2)

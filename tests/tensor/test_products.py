@@ -1,5 +1,6 @@
 """Products with batch dimensions keep any split, and torch's tools see them as torch's own."""
 
+import re
 from functools import partial
 
 import pytest
@@ -28,11 +29,11 @@ CASES = {
 every_case = pytest.mark.parametrize("name", CASES)
 
 
-def operands(name):
+def operands(name, dtype=torch.float64):
     """Return the function, its plain operands, and its global ones."""
     function, described = CASES[name]
     torch.manual_seed(0)
-    wholes = [torch.randn(x, dtype=torch.float64, requires_grad=True) for x in described[::2]]
+    wholes = [torch.randn(x, dtype=dtype, requires_grad=True) for x in described[::2]]
     return function, wholes, list(map(spread, wholes, described[1::2]))
 
 
@@ -107,15 +108,32 @@ def test_second_derivatives(name):
     assert_same(penalty(both[1]), penalty(both[0]))
 
 
+@every_case
+@on_ranks(2)
+def test_complex_gradients(name):
+    function, wholes, ours = operands(name, torch.complex128)
+    assert_same(*(torch.autograd.grad(function(*x).abs().sum(), x) for x in (ours, wholes)))
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@on_ranks(2)
+def test_autocast_gives_the_dtype_of_torch(name, dtype):
+    function, wholes, ours = operands(name, dtype)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert function(*ours).dtype == function(*wholes).dtype
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("count", [1, 3])
 @on_ranks(1)
-def test_a_tangent_passes_through():
+def test_tangents_pass_through(count):
     function, *both = operands("linear by sequence")
 
-    def tangent(x, weight, bias):
+    def tangent(*tensors):
         with forward_ad.dual_level():
-            dual = forward_ad.make_dual(x, x.detach().cos())
-            return forward_ad.unpack_dual(function(dual, weight, bias)).tangent
+            duals = [forward_ad.make_dual(x, x.detach().cos()) for x in tensors[:count]]
+            return forward_ad.unpack_dual(function(*duals, *tensors[count:])).tangent
 
     assert_same(tangent(*both[1]), tangent(*both[0]))
 
@@ -123,5 +141,7 @@ def test_a_tangent_passes_through():
 @pytest.mark.parametrize("shapes", [[(2, 3, 4), (3, 4, 5)], [(2, 3, 4), (2, 5, 4)]])
 @on_ranks(2)
 def test_shapes_that_do_not_fit_get_torchs_error(shapes):
-    with pytest.raises(RuntimeError, match="size"):
+    with pytest.raises(RuntimeError) as expected:
+        torch.matmul(*map(torch.ones, shapes))
+    with pytest.raises(RuntimeError, match=re.escape(str(expected.value))):
         torch.matmul(*(spread(torch.ones(shape), "S0") for shape in shapes))

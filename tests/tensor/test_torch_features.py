@@ -139,6 +139,14 @@ def test_hooks(parallelism):
     compare(program, parallelism)
 
 
+@on_ranks(2)
+def test_a_leaf_that_is_the_output_gets_a_gradient_of_its_own_layout():
+    leaf = flow.ones(4, **on("S0")).detach().requires_grad_()
+    leaf.backward(spread(torch.arange(4.0), "P"))
+    assert sbp_of(leaf.grad) == "S0"
+    assert_same(leaf.grad, torch.arange(4.0))
+
+
 @every_parallelism
 def test_a_hook_may_keep_gradients_on_one_rank_only(parallelism):
     def program(model, place):
@@ -448,7 +456,7 @@ def test_forwarded_layers_pickle_and_hold_our_tensors(name):
 def test_other_layers_with_a_rank_outside(build, training):
     def program(convert, place, mode):
         torch.manual_seed(0)
-        module, x = convert(build().train(training)), place(batch().float())
+        module, x = convert(build().double().train(training)), place(batch())
         with mode:  # recurrent layers make their initial state themselves
             y = module(x)
         y = y[0] if isinstance(y, tuple) else y
@@ -461,7 +469,7 @@ def test_other_layers_with_a_rank_outside(build, training):
         lambda x: spread(x, "S0", [0, 2]),
         flow.global_mode(flow.placement("cpu", [0, 2])),
     )
-    assert_same(actual, expected, rtol=1e-4, atol=1e-4)
+    assert_same(actual, expected)
 
 
 @pytest.mark.parametrize(

@@ -319,6 +319,16 @@ def test_a_checkpointed_layer_sends_its_inputs_again_in_backward(use_reentrant):
     ]
 
 
+def test_local_data_that_a_checkpointed_layer_converts_again_is_an_input():
+    def make():
+        layer = flow.nn.Identity()
+        layer.forward = lambda x: x * flow.ones(4).to_global(BOTH, P).to_global(sbp=B)
+        x = ones(4, sbp=B, requires_grad=True)
+        return lambda: checkpoint(layer, x, use_reentrant=False)
+
+    assert roles(trained(make)) == {"input": 2 * 32}
+
+
 def test_transfers_say_who_asked():
     def program():
         w = parameter(4, sbp=B)
@@ -560,6 +570,11 @@ def test_shapes_alone_give_the_cost_of_the_real_step():
     # Megatron's block: two all-reduces of the activations each way, and no weight moves.
     block = meta["blocks.0"].bytes_by_role()
     assert (block["input"], block["input_grad"], block["weight"]) == (2 * 2 * 384, 2 * 2 * 384, 0)
+
+
+def test_dropping_the_data_sends_nothing():
+    meta = flow.placement("meta", [0, 1])
+    assert recorded(lambda: ones(4, sbp=S0).to_global(meta, B)).transfers == []
 
 
 class Terminal(io.StringIO):
