@@ -92,3 +92,75 @@ def test_ranks_shorten_a_chain_alike_though_only_some_needed_a_mirror(links):
 
     whole = torch.arange(24.0).view(4, 3, 2).requires_grad_()
     assert_same(gradient(spread(whole, "S0", [0, 1])), gradient(whole))
+
+
+CUBE, Z = torch.arange(24.0).view(2, 3, 4), torch.complex(X, X.flip(0))
+# A function, and each operand with its SBP.
+EDGES = {
+    "lists that differ only in where they end": (
+        lambda x: [F.avg_pool2d(x, [2, 1], [1]), F.avg_pool2d(x, [2], [1, 1])],
+        [(CUBE, "S0")],
+    ),
+    "floats that choose another step": (
+        lambda x: [torch.linalg.vector_norm(x, order) for order in (float("inf"), 0.0)],
+        [(X, "S0")],
+    ),
+    "a lazy conjugate inside a restatement": (
+        lambda z, w: torch.addmm(z.conj(), z, w),
+        [(Z, "S1"), (Z[:2], "S0")],
+    ),
+    "a whole target times a partial sum": (lambda x, y: x.mul_(y), [(X, "B"), (X, "P")]),
+    "draws that follow the strides": (
+        lambda x: [torch.manual_seed(0), torch.native_dropout(x.t(), 0.5, True)][1],
+        [(X, "S0")],
+    ),
+    "a copy whose pieces overlap": (lambda x: x[:, :-1].copy_(x[:, 1:]), [(CUBE[:, 0], "S0")]),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+@on_ranks(2)
+def test_an_edge_gives_the_result_of_torch(name):
+    function, operands = EDGES[name]
+    expected = function(*(whole.clone() for whole, _ in operands))
+    assert_same(function(*(spread(*pair) for pair in operands)), expected)
+
+
+def test_the_names_of_keywords_are_part_of_a_fingerprint():
+    def program():
+        x, keyword = spread(X, "S0"), ["alpha", "beta"][flow.env.get_rank()]
+        torch.addmm(x, x, spread(X[:2], "B"), **{keyword: 2}).tolist()
+
+    assert "the tensors do not" in common_error(simulated(program), flow.OutOfStepError)
+
+
+@on_ranks(2)
+def test_group_norm_of_pieces_that_are_not_contiguous():
+    whole = torch.arange(48.0).view(4, 3, 4).sin()
+    piece = whole.chunk(2)[flow.env.get_rank()].mT.contiguous().mT
+    x = flow.to_global(piece, flow.placement.all("cpu"), flow.sbp.split(0))
+    assert_same(F.group_norm(x, 3), F.group_norm(whole, 3))
+
+
+@on_ranks(2)
+def test_one_rank_alone_may_ask_for_the_shape_of_a_view_whose_base_was_written():
+    base = spread(X, "S0").requires_grad_() * 1
+    row = base[1]
+    base.mul_(2)
+    with flow.record() as graph:
+        assert (row.shape, row.dtype, row.numel()) == ((2,), torch.float32, 2)
+    assert graph.transfers == []
+
+
+@on_ranks(2)
+def test_a_long_chain_that_strides_cannot_describe_is_left_as_it_is():
+    def gradient(leaf):
+        base = leaf * 1
+        view = torch.view_as_complex(base)
+        for _ in range(LONGEST_CHAIN):
+            view = view.view(-1)
+        base.mul_(2)
+        return torch.autograd.grad(view.abs().sum(), leaf)
+
+    whole = X.clone().requires_grad_()
+    assert_same(gradient(spread(whole, "S0")), gradient(whole))
