@@ -60,6 +60,8 @@ class Step(NamedTuple):
     # The only part of the operand that a view needs, if the operand must move.
     window: Box | None = None
     reads_values: bool = True
+    # Whether the results are known to have the same shapes and dtypes in every call.
+    is_steady: bool = False
     # Each operand with its position, if all are positional arguments by themselves.
     positions: Sequence[tuple[int, int]] | None = None
 
@@ -182,6 +184,7 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
         is_view=is_view,
         window=window,
         reads_values=rule is None or rule.reads_values,
+        is_steady=rule is not None and rule.is_built_in,
         positions=list(enumerate(positions)) if is_flat else None,
     )
 

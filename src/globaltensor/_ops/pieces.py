@@ -146,15 +146,19 @@ def _wrapping(
             part(result, *call) for part, result in zip(parts, results, strict=True)
         )
     (number, shape), dtype = next(numbered), predicted.dtype
-    is_view, is_complex = step.is_view, dtype.is_complex
+    is_view, is_complex, is_steady = step.is_view, dtype.is_complex, step.is_steady
+    must_check = True
 
     def wrap_piece(
         piece: Any, states: list[State], args: Arguments, kwargs: Keywords, fingerprint: int
     ) -> Any:
+        nonlocal must_check
         if piece is None:
             return None
-        fits = piece.shape == shape and piece.dtype is dtype
-        spec = predicted if fits else _corrected(step, predicted, piece)
+        if must_check and (piece.shape != shape or piece.dtype != dtype):
+            spec = _corrected(step, predicted, piece)
+        else:
+            spec, must_check = predicted, not is_steady
         if is_view:
             return wrap_view(args[0], states[0].view(piece, spec, fingerprint + number))
         piece = piece.resolve_conj() if is_complex else piece

@@ -26,6 +26,8 @@ _MOST_ELEMENTS_GROWN = 2**20
 class CheckedRule(Rule):
     """Raises ``ValueError`` unless every signature gives the right result for the example."""
 
+    is_built_in = False
+
     def __init__(self, example: Call, equation: str, linear: str) -> None:
         args, kwargs = as_meta(example.args, example.kwargs)
         super().__init__(example.op, equation, linear=linear, examples=[(*args, kwargs)])

@@ -39,6 +39,7 @@ Window = Callable[[Call], tuple[Box, Kernel]]
 
 class Rule:
     reads_values = True
+    is_built_in = True
 
     def __init__(
         self,
