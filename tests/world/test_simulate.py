@@ -17,7 +17,7 @@ import torch
 from backends import wait_until
 
 import globaltensor as flow
-from globaltensor._tools import cli
+from globaltensor._launch import cli
 from globaltensor._world import watchdog
 
 rank = flow.env.get_rank
