@@ -61,8 +61,10 @@ def _cuts(sbp: Sequence[Sbp], grid: Sequence[int]) -> list[Cut | None]:
     pieces: dict[int, int] = {}
     cuts: list[Cut | None] = []
     for dim, size in zip(map(split_dim, sbp), grid, strict=True):
-        cuts.append(None if dim is None else (dim, pieces.setdefault(dim, 1)))
-        if dim is not None:
+        if dim is None or size == 1:
+            cuts.append(None)
+        else:
+            cuts.append((dim, pieces.setdefault(dim, 1)))
             pieces[dim] *= size
     return cuts
 
