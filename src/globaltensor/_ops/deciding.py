@@ -9,7 +9,7 @@ import torch
 from globaltensor._ops.bindings import binding_of
 from globaltensor._ops.prediction import UNKNOWN, predicted
 from globaltensor._ops.random import does_draw, reads_only_shape
-from globaltensor._ops.registry import Handler, entry_of
+from globaltensor._ops.registry import Handler, entry_of, handler_for
 from globaltensor._rules.call import Call
 from globaltensor._rules.choice import choose
 from globaltensor._rules.notation import Signature, all_broadcast
@@ -81,7 +81,7 @@ class Step(NamedTuple):
 
 def decide(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world_size: int) -> Step:
     named = arguments.by_name(op, args, kwargs)
-    handler = next((x for x in entry_of(op).handlers if not x.when or x.when(named)), None)
+    handler = handler_for(op, named)
     step = _as_given(op, args, kwargs, checks_placement=handler is None)
     if handler is not None:
         return _by_handler(step, handler)

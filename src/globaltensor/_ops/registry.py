@@ -84,6 +84,11 @@ def entry_of(op: Operator) -> Entry:
     return Entry(handlers, rules, bool(rules) and all(rule.is_pointwise for rule in rules))
 
 
+def handler_for(op: Operator, arguments: dict[str, Any]) -> Handler | None:
+    """Return the first handler that wants a call, given its arguments by name."""
+    return next((x for x in entry_of(op).handlers if not x.when or x.when(arguments)), None)
+
+
 def _rules_of(op: Operator) -> tuple[Rule, ...]:
     """In-place forms follow the plain one. So do foreach forms, if that is pointwise."""
     declared = schema(op)

@@ -232,7 +232,7 @@ def _variance_from_sums(
 
 
 _REDUCE_PIECES = define_operator(
-    "reduce_pieces(Tensor self, Any cause, Any reduction, Any args, Any options) -> Tensor"
+    "reduce_pieces(Tensor self, Any cause, Any op, Any dims, Any args, Any options) -> Tensor"
 )
 
 
@@ -256,17 +256,16 @@ def _in_two_stages(op: Operator, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Reduce each piece, and then the ranks' results."""
     dims = named_dims(by_name(op, (x, *args), kwargs).get("dim"), x.ndim)
     cause = Cause(schema(op).name, is_operator=True)
-    staged = run(_REDUCE_PIECES, x, cause, op, args, tuple(kwargs.items()))
+    staged = run(_REDUCE_PIECES, x, cause, op, sorted(dims), args, tuple(kwargs.items()))
     return op(_under(x._state.spec.layout.without_splits(dims), staged, op), *args, **kwargs)
 
 
 @memory_operator(_REDUCE_PIECES)
 def _reduce_pieces(
-    _: Operator, fingerprint: int, x: Any, cause: Cause, op: Operator, args: Any, options: Any
+    _: Operator, fingerprint: int, x: Any, cause: Cause, op: Any, dims: Any, args: Any, options: Any
 ) -> Any:
     """Return a tensor that has one item for each piece, along the dimensions that are reduced."""
     state, layout, kwargs = x._state, x._state.spec.layout, dict(options)
-    dims = named_dims(by_name(op, (x, *args), kwargs).get("dim"), x.ndim)
     shape = tuple(layout.parts(dim) if dim in dims else size for dim, size in enumerate(x.shape))
     piece, piece_shape = state.read(), layout.piece_shape(shape, state.world.rank)
     if state.world.rank in layout.ranks:

@@ -8,7 +8,7 @@ from globaltensor._naming import public
 from globaltensor._ops.dispatch import add_rule
 from globaltensor._ops.prediction import UNKNOWN, predicted
 from globaltensor._ops.random import may_draw
-from globaltensor._ops.registry import entry_of
+from globaltensor._ops.registry import handler_for
 from globaltensor._rules.call import Call, example_call
 from globaltensor._rules.checking import CheckedRule, as_meta
 from globaltensor._rules.rule import split_example
@@ -62,7 +62,7 @@ def _call_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Call:
 
 
 def _why_no_rule_applies(op: Operator, arguments: dict[str, Any]) -> str:
-    if any(not each.when or each.when(arguments) for each in entry_of(op).handlers):
+    if handler_for(op, arguments) is not None:
         return "it is made of other operators, or works on memory. record() shows what it runs"
     if may_draw(op):
         return "it draws random numbers, which every rank does for the whole tensor"

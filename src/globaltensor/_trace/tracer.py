@@ -7,6 +7,7 @@ from typing import Any
 
 from globaltensor._ops.conversions import GRADIENT_OF_LEAF
 from globaltensor._ops.deciding import Step
+from globaltensor._ops.dispatch import Observer
 from globaltensor._ops.pieces import Arguments, Closure, Keywords
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import Wrapper
@@ -30,7 +31,7 @@ from globaltensor._world.current import current_world
 _FINISHING = ("_to_copy", "add", "add_")
 
 
-class Tracer:
+class Tracer(Observer):
     """An observer that appends to ``nodes`` each call as the user made it, with its parts."""
 
     def __init__(self, nodes: MutableSequence[Node]) -> None:

@@ -112,7 +112,7 @@ class ParallelRun(Interceptor):
                 line = Path(call_id.line).name
                 name = self._names.get(id(tensor), f"local operand of {call_id.function} at {line}")
                 with without_torch_function():
-                    fingerprint = hash((*tensor.shape, fingerprints.of_data(tensor)))
+                    fingerprint = fingerprints.combine(*tensor.shape, fingerprints.of_data(tensor))
                 self.trusted[name, call_id._replace(line=line, detail=index)] = fingerprint
 
     def _seeded(self, outputs: dict[str, torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
