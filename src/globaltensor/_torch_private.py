@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -184,6 +185,17 @@ def hidden_from_profiler() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._enable_record_function(True)
+
+
+def in_one_batch(nccl_group: Any, start: Callable[[], object]) -> Any:
+    """Return one handle for all the sends and receives that ``start`` begins."""
+    nccl_group._start_coalescing()
+    start()
+    return nccl_group._end_coalescing()
+
+
+def set_timeout(nccl_options: Any, timeout: timedelta) -> None:
+    nccl_options._timeout = timeout
 
 
 def is_profiling() -> bool:

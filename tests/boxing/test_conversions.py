@@ -136,10 +136,10 @@ def multiples_sent(monkeypatch):
     """Return a function that converts a tensor, and counts what the backend delivers."""
     counts, transfer = [], simulated._Rank.transfer
 
-    def counting(self, intent, members, sends, receives):
+    def counting(self, intent, members, device, sends, receives):
         receives = list(receives)
         counts.extend(receive.buffer.numel() for receive in receives)
-        transfer(self, intent, members, sends, receives)
+        transfer(self, intent, members, device, sends, receives)
 
     def convert(source, target, shape=(120, 120)):
         flow.simulate(lambda: flow.ones(shape, **source.flow).to_global(**target.flow), WORLD_SIZE)

@@ -1,4 +1,4 @@
-"""The closed form gives what the schedule sends."""
+"""The closed form gives what the plans send."""
 
 from itertools import product
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import globaltensor as flow
-from globaltensor._boxing.cells import schedule
+from globaltensor._boxing.cells import count_elements_sent
 from globaltensor._boxing.cost import elements_sent
 from globaltensor._values.layout import Layout
 
@@ -29,8 +29,5 @@ def test_it_is_exact_on_one_axis_and_on_even_grids(grid, shape):
     placement = flow.placement("cpu", np.arange(np.prod(grid)).reshape(grid))
     for source, target in product(product(SBPS, repeat=len(grid)), repeat=2):
         if P not in target or source == target:
-            moves = schedule(Layout(placement, source), Layout(placement, target), shape)
-            assert elements_sent(source, target, grid, shape) == moves.elements_sent, (
-                source,
-                target,
-            )
+            sent = count_elements_sent(Layout(placement, source), Layout(placement, target), shape)
+            assert elements_sent(source, target, grid, shape) == sent, (source, target)

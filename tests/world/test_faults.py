@@ -14,7 +14,7 @@ from backends import common_error, on_both, processes, results, simulated, wait_
 
 import globaltensor as flow
 from globaltensor import OutOfStepError
-from globaltensor._world.link import Link
+from globaltensor._world.carriers import Carrier
 
 B, S = flow.sbp.broadcast, flow.sbp.split
 X = torch.arange(48.0).reshape(12, 4)
@@ -188,15 +188,14 @@ def test_different_seeds_give_the_numbers_of_rank_0(run):
 
 
 def last_rank_is_killed_while_it_sends():
-    def move_and_die(link, *arguments):
-        move(link, *arguments)
+    def die(carrier, work):
         time.sleep(0.002)
         os.kill(os.getpid(), signal.SIGKILL)
 
     everyone = flow.placement.all("cpu")
     x, small = flow.ones(3, 1 << 22, placement=everyone, sbp=S(0)), split(ranks=[0, 1])
     if is_last():
-        move, Link.move = Link.move, move_and_die
+        Carrier._wait = die
     with pytest.raises(OutOfStepError, match="rank 2: has died"):
         x.to_global(sbp=B)
     return small.to_global(sbp=B).to_local().tolist()

@@ -19,7 +19,7 @@ from globaltensor._boxing import executor
 from globaltensor._world import lockstep
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
-from globaltensor._world.link import FRAME_BYTES
+from globaltensor._world.mail import FRAME_BYTES
 
 B, P, S = flow.sbp.broadcast, flow.sbp.partial_sum, flow.sbp.split
 SBPS = {"S0": S(0), "S1": S(1), "B": B, "P": P}
@@ -179,7 +179,7 @@ def test_profiler_sees_operators_but_no_transfer_that_could_outlast_it(all_threa
 def only_rank_0_joins(flag):
     if os.environ["RANK"] != "0":
         return wait_until(flag.exists)
-    lockstep._LEAVE_WITHIN_S = 0
+    lockstep.LEAVE_WITHIN_S = 0
     try:
         return total()
     finally:

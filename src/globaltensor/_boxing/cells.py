@@ -1,102 +1,162 @@
-"""Which region each rank sends to which others. Pure, and the same on every rank.
+"""Which region each rank of a group sends to which others. Pure, and the same on every rank.
 
 One method serves every pair of layouts. The source's pieces and the target's pieces cut the index
 space into *cells*. Under the source, a cell is a sum of *terms* (one, without P), each held by some
 ranks. Every term must end up in exactly one term of the target, on all ranks that hold that one.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import product
 from typing import NamedTuple
 
+from globaltensor._boxing.groups import Group, Ranks, all_groups, group_of
 from globaltensor._values.box import Box, Shape, cut, extent, overlap, volume, within
 from globaltensor._values.layout import Layout
 from globaltensor._values.sbp import partial_sum
+from globaltensor._world.interface import Collective
 
 # Sharing a sum among more ranks sends no fewer elements, only smaller and more messages.
 _SMALLEST_SHARE = 4096
-
-Ranks = tuple[int, ...]
 
 
 class Move(NamedTuple):
     """A region that goes from one rank to others, and perhaps to its own result too."""
 
-    key: int
     box: Box
     sender: int
     receivers: Ranks
-    adds: bool
+    adds: bool = False
 
 
-@dataclass
-class Round:
-    """Moves that happen in one exchange, listed by rank in the order in which terms are added."""
+class Round(NamedTuple):
+    """One rank's moves in one exchange. The terms of a sum come in the order of adding."""
 
-    outgoing: dict[int, list[Move]] = field(default_factory=dict)
-    incoming: dict[int, list[Move]] = field(default_factory=dict)
-    elements_sent: int = 0
-    _moves: int = 0
-
-    def add(self, box: Box, sender: int, receivers: Sequence[int], adds: bool = False) -> None:
-        others = tuple(rank for rank in receivers if rank != sender)
-        move = Move(self._moves, box, sender, others, adds)
-        self._moves += 1
-        self.elements_sent += volume(box) * len(others)
-        if others:
-            self.outgoing.setdefault(sender, []).append(move)
-        for rank in receivers:
-            self.incoming.setdefault(rank, []).append(move)
+    outgoing: list[Move]
+    incoming: list[Move]
 
 
-class Schedule(NamedTuple):
-    """``collect`` reads the source's pieces; ``spread`` passes on the sums that it produced."""
+class _Delivery(NamedTuple):
+    """Each of the receivers needs the sum of these terms over a cell."""
 
-    members: Ranks
-    collect: Round
-    spread: Round
+    cell: Box
+    terms: list[Ranks]
+    receivers: Ranks
+    # The ranks that each form a share of the sum and pass it on. If none, every receiver sums.
+    summers: Sequence[int]
+    # How often each element of the cell is sent.
+    copies: int
 
-    @property
-    def elements_sent(self) -> int:
-        return self.collect.elements_sent + self.spread.elements_sent
+
+class Plan:
+    """What the ranks of a group share of a conversion. It takes time in proportion to the group."""
+
+    def __init__(self, source: Layout, target: Layout, shape: Shape, group: Group) -> None:
+        self.members = group.members
+        self._source, self._target, self._shape = source, target, shape
+        self._held = _tiles(source, shape, group.holders)
+        self._wanted = _tiles(target, shape, group.receivers)
+        self._held_ranges = _ranges(self._held)
+        self.sends_anything = any(delivery.copies for delivery in self.deliveries())
+        # The tiles of a layout all have as many terms, and the terms as many holders.
+        self._terms = len(next(iter(self._held.values()), ()))
+        self._replicas = len(next(iter(self._wanted.values()), [(0,)])[0])
+        may_spread = self._terms > 1 and self._replicas > 1
+        self.spreads = may_spread and any(delivery.summers for delivery in self.deliveries())
+        # About the most elements that one rank sends or receives.
+        held, wanted = (max(map(volume, tiles), default=0) for tiles in (self._held, self._wanted))
+        self.heaviest_load = max(held, wanted, wanted * self._terms // self._replicas)
+
+    def deliveries(self) -> Iterator[_Delivery]:
+        for wanted in self._wanted:
+            for held in self._held_in(wanted):
+                yield from self._deliveries(held, wanted)
+
+    def rounds_of(self, rank: int) -> tuple[Round, Round]:
+        """Return the round that reads the source's pieces, and the one that passes on sums."""
+        collect, spread = Round([], []), Round([], [])
+        holds, wants = self._source.box(self._shape, rank), self._target.box(self._shape, rank)
+        own_tiles = [holds] if holds in self._held else []
+        for wanted in self._wanted:
+            for held in self._held_in(wanted) if wanted == wants else own_tiles:
+                for delivery in self._deliveries(held, wanted):
+                    _add_moves(collect, spread, delivery, rank)
+        return collect, spread
+
+    @cached_property
+    def collective(self) -> Collective | None:
+        """The collective that does this conversion, if one does with parts of equal shape."""
+        size = len(self.members)
+        sums, splits = self._terms == size, len(self._held) == size
+        to_all, to_each = self._replicas == size, len(self._wanted) == size
+        if not (self.sends_anything and (sums or splits) and (to_all or to_each)):
+            return None
+        for held, wanted in zip(self._held_ranges, _ranges(self._wanted), strict=True):
+            lengths = (volume(overlap((a,), (b,))) for a, b in product(held, wanted))
+            if not (first := next(lengths)) or any(length != first for length in lengths):
+                return None
+        if sums:
+            return "all-reduce" if to_all else "reduce-scatter"
+        return "all-gather" if to_all else "all-to-all"
+
+    def _held_in(self, box: Box) -> Iterator[Box]:
+        """Yield the source's tiles that overlap ``box``, without looking at the others."""
+        if self._held:
+            yield from product(*map(_overlapping, self._held_ranges, box))
+
+    def _deliveries(self, held: Box, wanted: Box) -> Iterator[_Delivery]:
+        if all(cell := overlap(held, wanted)):
+            for receivers, terms in _assign_terms(self._held[held], self._wanted[wanted]):
+                yield _cheapest_delivery(cell, terms, receivers)
 
 
-@lru_cache(maxsize=512)
-def schedule(source: Layout, target: Layout, shape: Shape) -> Schedule:
-    """Return the moves that turn pieces under ``source`` into pieces under ``target``."""
-    result = Schedule(tuple(sorted({*source.ranks, *target.ranks})), Round(), Round())
-    source_tiles = _tiles(source, shape)
-    for target_box, target_terms in _tiles(target, shape).items():
-        for source_box, source_terms in source_tiles.items():
-            cell = overlap(source_box, target_box)
-            if all(cell):
-                for receivers, terms in _assign_terms(source_terms, target_terms):
-                    _deliver(result, cell, terms, receivers)
-    return result
+_plan = lru_cache(maxsize=512)(Plan)
+
+
+@lru_cache(maxsize=4096)
+def plan_for(source: Layout, target: Layout, shape: Shape, rank: int) -> Plan:
+    """Return the plan of the group of ``rank``, which is in one of the two placements."""
+    return _plan(source, target, shape, group_of(source, target, rank))
+
+
+def count_elements_sent(source: Layout, target: Layout, shape: Shape) -> int:
+    """Return how many elements all ranks of all groups send together."""
+    plans = (_plan(source, target, shape, group) for group in all_groups(source, target))
+    return sum(volume(each.cell) * each.copies for plan in plans for each in plan.deliveries())
 
 
 @lru_cache(maxsize=4096)
 def own_slice(source: Layout, target: Layout, shape: Shape, rank: int) -> tuple[slice, ...] | None:
-    """Return where the rank's piece under ``target`` lies in its own, if no rank needs more."""
+    """Return where the rank's piece under ``target`` lies in its own, if nothing need move."""
     held, wanted = source.box(shape, rank), target.box(shape, rank)
     if source.placement != target.placement or held is None or wanted is None or not all(wanted):
         return None
     axes = zip(source.sbp, target.sbp, strict=True)
     if any((old == partial_sum) != (new == partial_sum) for old, new in axes):
         return None
-    return None if schedule(source, target, shape).elements_sent else within(wanted, held)
+    return None if plan_for(source, target, shape, rank).sends_anything else within(wanted, held)
 
 
-def _tiles(layout: Layout, shape: Shape) -> dict[Box, list[Ranks]]:
+def _tiles(layout: Layout, shape: Shape, ranks: Ranks) -> dict[Box, list[Ranks]]:
     """Return, for each distinct piece that is not empty, the holders of each of its terms."""
     holders: dict[Box, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank in layout.ranks:
+    for rank in ranks:
         box = layout.box(shape, rank)
         if box is not None and all(box):
             holders[box][layout.index_along(partial_sum, rank)].append(rank)
     return {box: [tuple(ranks) for ranks in terms.values()] for box, terms in holders.items()}
+
+
+def _ranges(tiles: dict[Box, list[Ranks]]) -> list[list[range]]:
+    """Return the sorted ranges of each dimension. Every choice of one from each is a tile."""
+    return [sorted(set(parts), key=lambda part: part.start) for parts in zip(*tiles, strict=True)]
+
+
+def _overlapping(ranges: list[range], part: range) -> list[range]:
+    first = bisect_right(ranges, part.start, key=lambda each: each.stop)
+    return ranges[first : bisect_left(ranges, part.stop, key=lambda each: each.start)]
 
 
 def _assign_terms(
@@ -118,31 +178,40 @@ def _assign_terms(
         yield target_terms[index], terms
 
 
-def _deliver(result: Schedule, cell: Box, terms: list[Ranks], receivers: Ranks) -> None:
-    """Give every receiver the sum of ``terms`` over ``cell``, sending as little as possible."""
-    if len(terms) == 1 or len(receivers) == 1:
-        _collect(result.collect, cell, terms, receivers)
-        return
-    has_a_term = {rank for holders in terms for rank in holders}
-    insiders = [rank for rank in receivers if rank in has_a_term]
+def _cheapest_delivery(cell: Box, terms: list[Ranks], receivers: Ranks) -> _Delivery:
+    insiders = list(filter(set().union(*terms).__contains__, receivers))
     cost_if_each_sums = len(terms) * len(receivers) - len(insiders)
     cost_if_one_sums = len(terms) - bool(insiders) + len(receivers) - 1
     if cost_if_each_sums <= cost_if_one_sums:
-        _collect(result.collect, cell, terms, receivers)
+        return _Delivery(cell, terms, receivers, (), cost_if_each_sums)
+    return _Delivery(cell, terms, receivers, insiders or receivers, cost_if_one_sums)
+
+
+def _add_moves(collect: Round, spread: Round, delivery: _Delivery, rank: int) -> None:
+    """Add the moves of a delivery in which ``rank`` sends or receives."""
+    cell, terms, receivers, summers, _ = delivery
+    own_term = next((holders for holders in terms if rank in holders), None)
+    is_receiver = rank in receivers
+
+    def gather_terms(box: Box, takers: Ranks, takes: bool) -> None:
+        if own_term and (served := [x for x in takers if x != rank == _sender(own_term, x)]):
+            collect.outgoing.append(Move(box, rank, tuple(served)))
+        for number, holders in enumerate(terms if takes else ()):
+            collect.incoming.append(Move(box, _sender(holders, rank), (rank,), adds=number > 0))
+
+    if not summers:
+        gather_terms(cell, receivers, is_receiver)
         return
-    for owner, share in _shares(cell, insiders or receivers):
-        _collect(result.collect, share, terms, (owner,))
-        result.spread.add(share, owner, [rank for rank in receivers if rank != owner])
+    for summer, share in _shares(cell, summers):
+        gather_terms(share, (summer,), summer == rank)
+        if summer == rank:
+            spread.outgoing.append(Move(share, rank, tuple(x for x in receivers if x != rank)))
+        elif is_receiver:
+            spread.incoming.append(Move(share, summer, (rank,)))
 
 
-def _collect(round: Round, cell: Box, terms: list[Ranks], receivers: Ranks) -> None:
-    for number, holders in enumerate(terms):
-        by_sender = defaultdict(list)
-        local = set(holders)
-        for rank in receivers:
-            by_sender[rank if rank in local else holders[rank % len(holders)]].append(rank)
-        for sender, ranks in by_sender.items():
-            round.add(cell, sender, ranks, adds=number > 0)
+def _sender(holders: Ranks, receiver: int) -> int:
+    return receiver if receiver in holders else holders[receiver % len(holders)]
 
 
 def _shares(cell: Box, owners: Sequence[int]) -> Iterator[tuple[int, Box]]:

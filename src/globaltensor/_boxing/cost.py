@@ -37,9 +37,10 @@ def elements_sent(
     tied: dict[Cut, set[Cut]] = {}
     cuts = zip(_cuts(source, grid), _cuts(target, grid), strict=True)
     for old, new, size, (old_cut, new_cut) in zip(source, target, grid, cuts, strict=True):
-        if new == partial_sum:
+        if old == new and not old_cut:  # data does not cross this axis
             separate_sums *= size
-        elif old == partial_sum:
+            continue
+        if old == partial_sum:
             terms *= size
         if new == broadcast:
             receivers *= size

@@ -1,23 +1,28 @@
-"""Carries out one rank's part of a schedule."""
+"""Carries out one rank's part of a conversion."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
-from globaltensor._boxing.cells import Move, Round, schedule
-from globaltensor._values.box import Box, Shape, cut, within
+from globaltensor._boxing.cells import Move, Plan, Round, plan_for
+from globaltensor._values.box import Box, Shape, cut, overlap, within
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout
 from globaltensor._values.sbp import partial_sum
 from globaltensor._world.buffers import allocate
-from globaltensor._world.interface import Intent, Receive, Send, World
+from globaltensor._world.interface import Collective, Intent, Receive, Send, World
 
-# A round that sends more than this per rank goes in slices, which bounds its temporary buffers.
+# A conversion in which a rank moves more than this goes in slices, which bounds its buffers.
 _SLICE_BYTES = 16 << 20
 # torch cannot add these, and two's complement addition gives the same bits.
 _SIGNED_TWIN = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+_rounds_of = lru_cache(maxsize=2048)(Plan.rounds_of)
 
 
 def convert(
@@ -39,63 +44,83 @@ def convert(
     held, wanted = source.box(shape, world.rank), target.box(shape, world.rank)
     if (held is None and wanted is None) or result.is_meta:
         return result
-    moves = schedule(source, target, shape)
+    plan = plan_for(source, target, shape, world.rank)
     dtype = str(piece.dtype).removeprefix("torch.")
     intent = Intent(action, f"of {dtype}{list(shape)} from {source} to {target}", fingerprint)
-    arriving = _Region(result, wanted)
-    _run(world, intent, moves.members, moves.collect, _Region(piece, held), arriving)
-    if moves.spread.elements_sent:
-        _run(world, intent, moves.members, moves.spread, arriving, arriving)
+    slices = math.ceil(plan.heaviest_load * piece.itemsize / _SLICE_BYTES)
+    run = _Run(world, intent, plan, slices if plan.sends_anything else 1)
+    leaving, arriving = _Region(piece, source, shape, held), _Region(result, target, shape, wanted)
+    if plan.collective and world.offers(plan.collective, plan.members, result):
+        run.collective(plan.collective, leaving, arriving)
+        return result
+    collect, spread = _rounds_of(plan, world.rank)
+    run.round(collect, leaving, arriving)
+    if plan.spreads:
+        run.round(spread, arriving, arriving)
     return result
 
 
-class _Region:
-    """A piece that is indexed in the coordinates of the whole tensor."""
+class _Region(NamedTuple):
+    """A piece, whose parts are named in the coordinates of the whole tensor."""
 
-    def __init__(self, piece: torch.Tensor, box: Box | None) -> None:
-        self.piece, self._box = piece, box
+    piece: torch.Tensor
+    layout: Layout
+    shape: Shape
+    box: Box | None
 
-    def __getitem__(self, box: Box) -> torch.Tensor:
-        assert self._box is not None
-        return self.piece if box == self._box else self.piece[within(box, self._box)]
+    def part(self, box: Box) -> torch.Tensor:
+        assert self.box is not None
+        return self.piece if box == self.box else self.piece[within(box, self.box)]
 
-
-def _run(
-    world: World,
-    intent: Intent,
-    members: tuple[int, ...],
-    round: Round,
-    source: _Region,
-    target: _Region,
-) -> None:
-    outgoing, incoming = round.outgoing.get(world.rank, []), round.incoming.get(world.rank, [])
-    bytes_sent = round.elements_sent * source.piece.itemsize
-    count = math.ceil(bytes_sent / (len(members) * _SLICE_BYTES)) or 1
-    for index in range(count):
-        later_terms: dict[int, torch.Tensor] = {}
-        arrivals = _remote_term_first(_sliced(incoming, count, index), world.rank)
-        if bytes_sent:
-            departures = _sliced(outgoing, count, index)
-            sends = (Send(move.key, move.receivers, source[move.box]) for move in departures)
-            receives = _receives(arrivals, world.rank, target, later_terms)
-            world.transfer(intent, members, sends, receives)
-        for move in arrivals:
-            if move.adds:
-                term = source[move.box] if move.sender == world.rank else later_terms.pop(move.key)
-                _add(target[move.box], term)
-            elif move.sender == world.rank:
-                target[move.box].copy_(source[move.box])
+    def cells(self, other: "_Region", ranks: Sequence[int]) -> list[Box]:
+        """Return the distinct regions that this piece has in common with the ranks' others."""
+        boxes = dict.fromkeys(other.layout.box(self.shape, rank) for rank in ranks)
+        return [overlap(self.box or (), box or ()) for box in boxes]
 
 
-def _sliced(moves: list[Move], count: int, index: int) -> list[Move]:
-    """Return one of ``count`` slices of each move, cut so that contiguous memory stays so."""
-    if count == 1:
-        return moves
-    slices = []
-    for move in moves:
-        sizes = [min(len(part), count) for part in move.box]
-        slices.append(move._replace(box=cut(move.box, sizes.index(max(sizes)), count, index)))
-    return [move for move in slices if all(move.box)]
+class _Run(NamedTuple):
+    world: World
+    intent: Intent
+    plan: Plan
+    slices: int
+
+    def collective(self, kind: Collective, source: _Region, target: _Region) -> None:
+        members = self.plan.members
+        sent, received = source.cells(target, members), target.cells(source, members)
+        for index in range(self.slices):
+            inputs = [source.part(self._slice(cell, index)) for cell in sent]
+            outputs = [target.part(self._slice(cell, index)) for cell in received]
+            if inputs[0].numel():
+                self.world.collective(self.intent, members, kind, inputs, outputs)
+
+    def round(self, moves: Round, source: _Region, target: _Region) -> None:
+        rank = self.world.rank
+        for index in range(self.slices):
+            later_terms: deque[torch.Tensor] = deque()
+            arrivals = _remote_term_first(self._sliced(moves.incoming, index), rank)
+            if self.plan.sends_anything:
+                departures = self._sliced(moves.outgoing, index)
+                sends = (Send(move.receivers, source.part(move.box)) for move in departures)
+                receives = _receives(arrivals, rank, target, later_terms)
+                device = target.piece.device
+                self.world.transfer(self.intent, self.plan.members, device, sends, receives)
+            for move in arrivals:
+                if move.adds:
+                    term = source.part(move.box) if move.sender == rank else later_terms.popleft()
+                    _add(target.part(move.box), term)
+                elif move.sender == rank:
+                    target.part(move.box).copy_(source.part(move.box))
+
+    def _sliced(self, moves: list[Move], index: int) -> list[Move]:
+        if self.slices == 1:
+            return moves
+        sliced = (move._replace(box=self._slice(move.box, index)) for move in moves)
+        return [move for move in sliced if all(move.box)]
+
+    def _slice(self, box: Box, index: int) -> Box:
+        """Return one slice of a box, cut so that contiguous memory stays so."""
+        sizes = [min(len(part), self.slices) for part in box]
+        return cut(box, sizes.index(max(sizes)), self.slices, index) if box else box
 
 
 def _remote_term_first(moves: list[Move], rank: int) -> list[Move]:
@@ -111,14 +136,14 @@ def _remote_term_first(moves: list[Move], rank: int) -> list[Move]:
 
 
 def _receives(
-    moves: list[Move], rank: int, target: _Region, later_terms: dict[int, torch.Tensor]
+    moves: list[Move], rank: int, target: _Region, later_terms: deque[torch.Tensor]
 ) -> Iterator[Receive]:
     for move in moves:
         if move.sender != rank:
-            buffer = target[move.box]
+            buffer = target.part(move.box)
             if move.adds:
-                buffer = later_terms[move.key] = allocate(buffer.shape, buffer.dtype, buffer.device)
-            yield Receive(move.key, move.sender, buffer)
+                later_terms.append(buffer := allocate(buffer.shape, buffer.dtype, buffer.device))
+            yield Receive(move.sender, buffer)
 
 
 def _add(total: torch.Tensor, term: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from globaltensor._boxing.cells import schedule
+from globaltensor._boxing.cells import count_elements_sent
 from globaltensor._values.layout import Layout
 from globaltensor._values.placement import grid_shape
 from globaltensor._values.sbp import Sbp, broadcast, short_name
@@ -23,7 +23,7 @@ def traffic(spec: Spec, target: Layout) -> Traffic | None:
     source = spec.layout
     if (source.placement.type == "meta") != (target.placement.type == "meta"):
         return None  # the data is dropped, or there is none to give
-    elements = schedule(source, target, spec.shape).elements_sent
+    elements = count_elements_sent(source, target, spec.shape)
     return Traffic(_kind(source, target), elements * spec.dtype.itemsize) if elements else None
 
 

@@ -4,7 +4,7 @@ import math
 import reprlib
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -136,3 +136,12 @@ def position(placement: Placement, rank: int) -> tuple[int, ...] | None:
     if index is None:
         return None
     return tuple(index // math.prod(grid[axis + 1 :]) % size for axis, size in enumerate(grid))
+
+
+def ranks_along(placement: Placement, at: Sequence[int], axes: Collection[int]) -> tuple[int, ...]:
+    """Return the ranks whose coordinates differ from ``at`` only on these axes, in order."""
+    indices = [0]
+    for axis, size in enumerate(placement._grid):
+        steps = range(size) if axis in axes else [at[axis]]
+        indices = [index * size + step for index in indices for step in steps]
+    return tuple(placement._flat[index] for index in indices)

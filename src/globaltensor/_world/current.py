@@ -4,6 +4,8 @@ import inspect
 import threading
 from collections.abc import Iterable
 
+import torch
+
 from globaltensor._world.interface import Intent, Note, Receive, Send, World
 from globaltensor._world.processes import ProcessWorld
 from globaltensor._world.rendezvous import find_seat
@@ -16,12 +18,15 @@ class _Alone(World):
         self,
         intent: Intent,
         members: tuple[int, ...],
+        device: torch.device,
         sends: Iterable[Send],
         receives: Iterable[Receive],
     ) -> None:
-        raise AssertionError("a schedule never sends data from a rank to itself")
+        raise AssertionError("a plan never sends data from a rank to itself")
 
-    def share(self, intent: Intent, note: Note) -> tuple[Note, ...]:
+    def share(
+        self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
+    ) -> tuple[Note, ...]:
         return (note,)
 
 

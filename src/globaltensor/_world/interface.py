@@ -3,11 +3,12 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
 Note = TypeVar("Note")
+Collective = Literal["all-reduce", "reduce-scatter", "all-gather", "all-to-all"]
 
 _DEFAULT_TIMEOUT_S = 1800.0
 
@@ -24,13 +25,11 @@ class Intent(NamedTuple):
 
 
 class Send(NamedTuple):
-    key: int
     receivers: Sequence[int]
     data: torch.Tensor
 
 
 class Receive(NamedTuple):
-    key: int
     sender: int
     buffer: torch.Tensor
 
@@ -55,17 +54,32 @@ class World(ABC):
         self,
         intent: Intent,
         members: tuple[int, ...],
+        device: torch.device,
         sends: Iterable[Send],
         receives: Iterable[Receive],
     ) -> None:
-        """Wait for every member, then fill each buffer with the data sent under its key.
-
-        Both iterables are in order of key.
-        """
+        """Wait for every member, then fill each buffer with the next data that its sender sends."""
 
     @abstractmethod
-    def share(self, intent: Intent, note: Note) -> tuple[Note, ...]:
-        """Wait for the whole world and return each rank's note, which is small and immutable."""
+    def share(
+        self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
+    ) -> tuple[Note, ...]:
+        """Wait for the members, or the whole world, and return each one's small, immutable note."""
+
+    def offers(self, kind: Collective, members: tuple[int, ...], data: torch.Tensor) -> bool:
+        """Return whether :meth:`collective` is the way to move such data. All members agree."""
+        return False
+
+    def collective(
+        self,
+        intent: Intent,
+        members: tuple[int, ...],
+        kind: Collective,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+    ) -> None:
+        """Run the backend's own collective. Each list has one tensor, or one for each member."""
+        raise NotImplementedError
 
 
 def timeout_seconds() -> float:

@@ -1,4 +1,8 @@
-"""Ranks as processes, with torch.distributed to carry the bytes: gloo, and NCCL between GPUs."""
+"""Ranks as processes, with torch.distributed to carry the bytes: gloo, and NCCL between GPUs.
+
+A few ranks on the CPU send to each other directly, which is faster than gloo's collectives and
+fixes the order of a sum. Larger groups and GPUs use a group of the backend that is theirs alone.
+"""
 
 import multiprocessing.util
 import os
@@ -7,39 +11,60 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, cached_property
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from globaltensor._world.buffers import allocate
+from globaltensor._world import background
+from globaltensor._world.buffers import StandIns, pack, unpack
+from globaltensor._world.carriers import FIRST_TENSOR_TAG, SUMMABLE, Carrier, GpuCarrier
 from globaltensor._world.errors import FINISHED
-from globaltensor._world.interface import Intent, Note, Receive, Send, World, timeout_seconds
-from globaltensor._world.link import FRAME_BYTES
-from globaltensor._world.lockstep import Lockstep, Parcels
-from globaltensor._world.rendezvous import Group, Seat, connect_gpus
+from globaltensor._world.interface import (
+    Collective,
+    Intent,
+    Note,
+    Receive,
+    Send,
+    World,
+    timeout_seconds,
+)
+from globaltensor._world.lockstep import LEAVE_WITHIN_S, RADIX, Lockstep, Met
+from globaltensor._world.mail import FRAME_BYTES
+from globaltensor._world.rendezvous import Seat, connect, gloo_group, nccl_group
 
+_DEFAULT_DIRECT_RANKS = 4
 # Up to this size, data rides in the exchange's header and so costs no second round trip.
-_MOST_INLINE_BYTES = FRAME_BYTES * 3 // 4
+_MOST_ENCLOSED_BYTES = FRAME_BYTES * 3 // 4
+_WAKE_WITHIN_S = 1.0
+_HOST = torch.device("cpu")
 
 
 class ProcessWorld(World):
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat.rank, seat.size, seat.local_rank)
         timeout_seconds()  # a bad setting fails now, not at the first slow rank
+        self._direct_ranks = _direct_ranks()
         self._everyone = tuple(range(seat.size))
         self._pid = os.getpid()
-        self._lockstep = Lockstep(seat)
-        _at_exit(lambda: self._lockstep.leave(_how_this_process_ends()))
+        # By members and GPU. A group that has failed may still hold sends, so none is reused.
+        self._carriers: dict[tuple[tuple[int, ...], torch.device | None], Carrier] = {}
+        self._lockstep = Lockstep(seat.rank, seat.size, partial(connect, seat), self._abandon)
+        # Unlike atexit, this runs in a multiprocessing worker, and not in a rank's forked child.
+        multiprocessing.util.Finalize(None, self._leave, exitpriority=0)
 
-    def share(self, intent: Intent, note: Note) -> tuple[Note, ...]:
-        with self._meet(intent, self._everyone, dict.fromkeys(self._everyone, note)) as notes:
-            return tuple(notes.get(rank, note) for rank in self._everyone)
+    def share(
+        self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
+    ) -> tuple[Note, ...]:
+        members = members or self._everyone
+        with self._meet(intent, members, note, {}) as met:
+            return tuple(map(met.notes.get, members))  # type: ignore[arg-type]
 
     def transfer(
         self,
         intent: Intent,
         members: tuple[int, ...],
+        device: torch.device,
         sends: Iterable[Send],
         receives: Iterable[Receive],
     ) -> None:
@@ -50,73 +75,109 @@ class ProcessWorld(World):
                 outgoing[rank].append(send.data)
         for receive in receives:
             incoming[receive.sender].append(receive.buffer)
-        gpus = {rank: _gpu_of(tensors[0]) for rank, tensors in (outgoing | incoming).items()}
-        inline = {r: _pack(outgoing.pop(r)) for r in list(outgoing) if _fits_inline(outgoing[r])}
-        payloads = {rank: (gpu, inline.get(rank)) for rank, gpu in gpus.items()}
-        with self._meet(intent, members, payloads) as theirs:
-            by_nccl = set()
-            for rank, own_gpu in gpus.items():
-                gpu, packed = theirs[rank]
+        gpu, enclosures = _gpu_name(device), {}
+        for rank in list(outgoing) if not gpu and len(members) <= RADIX else ():
+            if sum(data.nbytes for data in outgoing[rank]) <= _MOST_ENCLOSED_BYTES:
+                enclosures[rank] = pack(outgoing.pop(rank))
+        with self._meet(intent, members, gpu, enclosures) as met:
+            for rank, packed in met.enclosures.items():
                 if packed is not None:
-                    _unpack(packed, incoming.pop(rank))
-                if gpu and own_gpu and gpu != own_gpu:  # NCCL refuses ranks that share a GPU
-                    by_nccl.add(rank)
-            if outgoing or incoming:
-                self._move(outgoing, incoming, by_nccl)
+                    unpack(packed, incoming.pop(rank))
+            by_nccl = _have_own_gpus(met, members)
+            if not (by_nccl or outgoing or incoming):
+                return
+            staged = StandIns(device if by_nccl else _HOST)
+            number = {rank: at for at, rank in enumerate(members if by_nccl else ())}
+            leaving = [(number.get(r, r), staged.source(x)) for r in outgoing for x in outgoing[r]]
+            coming = [(number.get(r, r), staged.buffer(x)) for r in incoming for x in incoming[r]]
+            carrier = self._own_carrier(members, device) if by_nccl else self._world_carrier()
+            partners = members if by_nccl else outgoing.keys() | incoming.keys()
+            self._carry(lambda: carrier().batch(leaving, coming), partners, staged)
+
+    def offers(self, kind: Collective, members: tuple[int, ...], data: torch.Tensor) -> bool:
+        if not _gpu_name(data.device) and len(members) <= self._direct_ranks:
+            return False
+        return kind in ("all-gather", "all-to-all") or data.dtype in SUMMABLE
+
+    def collective(
+        self,
+        intent: Intent,
+        members: tuple[int, ...],
+        kind: Collective,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+    ) -> None:
+        device, intent = outputs[0].device, intent._replace(detail=f"{intent.detail} by {kind}")
+        with self._meet(intent, members, _gpu_name(device), {}) as met:
+            by_nccl = _have_own_gpus(met, members)
+            staged = StandIns(device if by_nccl else _HOST)
+            sources, buffers = list(map(staged.source, inputs)), list(map(staged.buffer, outputs))
+            carrier = self._own_carrier(members, device if by_nccl else None)
+            self._carry(lambda: carrier().collective(kind, sources, buffers), members, staged)
 
     def _meet(
-        self, intent: Intent, members: tuple[int, ...], payloads: Mapping[int, Any]
-    ) -> AbstractContextManager[dict[int, Any]]:
+        self, intent: Intent, members: tuple[int, ...], note: Any, enclosures: Mapping[int, Any]
+    ) -> AbstractContextManager[Met]:
         if os.getpid() != self._pid:
             raise RuntimeError(
                 f"Only the process of rank {self.rank} can communicate for it, but a forked child, "
                 f"such as a DataLoader worker, began {intent}. Give the child local tensors."
             )
-        return self._lockstep.meet(intent, members, payloads)
+        return self._lockstep.meet(intent, members, note, enclosures)
 
-    def _move(self, outgoing: Parcels, incoming: Parcels, by_nccl: set[int]) -> None:
-        """Move tensors of any strides and device, through stand-ins if the backend needs them."""
-        stand_ins: dict[tuple[int, bool], torch.Tensor] = {}
+    def _carry(self, job: Callable[[], None], partners: Iterable[int], staged: StandIns) -> None:
+        on_gpu = staged.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.current_stream(staged.device).synchronize()  # the job's thread has another
 
-        def for_backend(tensor: torch.Tensor, rank: int, is_sent: bool) -> torch.Tensor:
-            device = tensor.device if rank in by_nccl else torch.device("cpu")
-            if tensor.device == device and _is_plain(tensor):
-                return tensor
-            if (key := (id(tensor), rank in by_nccl)) not in stand_ins:
-                stand_in = stand_ins[key] = allocate(tensor.shape, tensor.dtype, device)
-                if is_sent:
-                    stand_in.copy_(tensor)
-            return stand_ins[key]
+        def run() -> None:
+            # A buffer may come from a rank that is in inference mode.
+            with torch.inference_mode(), torch.cuda.device(staged.device if on_gpu else -1):
+                job()
 
-        sends = {r: [for_backend(data, r, True) for data in outgoing[r]] for r in outgoing}
-        receives = {r: [for_backend(buffer, r, False) for buffer in incoming[r]] for r in incoming}
-        for rank in sorted(by_nccl):
-            self._swap_by_nccl(rank, sends.pop(rank, []), receives.pop(rank, []))
-        self._lockstep.move(sends, receives)
-        for rank, buffers in incoming.items():
-            for buffer in buffers:
-                if (stand_in := stand_ins.get((id(buffer), rank in by_nccl))) is not None:
-                    buffer.copy_(stand_in)
+        self._lockstep.carry(run, set(partners) - {self.rank})
+        staged.fill_buffers()
 
-    def _swap_by_nccl(
-        self, peer: int, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]
-    ) -> None:
-        # A pair's transfers queue on one stream, so one side must receive while the other sends.
-        steps = [(self._nccl.send, sends), (self._nccl.recv, receives)]
-        for start, tensors in steps if self.rank < peer else reversed(steps):
-            for tensor in tensors:
-                start([tensor.view(-1).view(torch.uint8)], peer, 0).wait()
+    def _world_carrier(self) -> Callable[[], Carrier]:
+        # A tag for each epoch keeps what an abandoned exchange left behind from ever matching.
+        tag = FIRST_TENSOR_TAG + self._lockstep.epoch
+        return partial(Carrier, self._lockstep.connection().group, tag)
 
-    @cached_property
-    def _nccl(self) -> Group:
-        group = connect_gpus(self._lockstep.store(), self.rank, self.size)
-        _at_exit(group.shutdown)
-        return group
+    def _own_carrier(
+        self, members: tuple[int, ...], gpu: torch.device | None
+    ) -> Callable[[], Carrier]:
+        """Return a function that gives the members' own group. All of them make the first call."""
+        carriers, epoch = self._carriers, self._lockstep.epoch
+
+        def carrier() -> Carrier:
+            if (key := (members, gpu)) not in carriers:
+                place = self._lockstep.connection().store, f"{epoch}", members, self.rank
+                carriers[key] = (
+                    GpuCarrier(nccl_group(*place, gpu)) if gpu else Carrier(gloo_group(*place))
+                )
+            return carriers[key]
+
+        return carrier
+
+    def _abandon(self) -> None:
+        carriers, self._carriers = self._carriers, {}
+        for carrier in list(carriers.values()):
+            background.in_background(carrier.abort, "aborting a group")
+
+    def _leave(self) -> None:
+        # The others must hear first: they may be waiting, and NCCL's shutdown waits for them.
+        self._lockstep.leave(_how_this_process_ends())
+        finishing = [background.in_background(x.finish, "leaving") for x in self._carriers.values()]
+        background.join(finishing, LEAVE_WITHIN_S)
+        self._abandon()
+        background.join_all(_WAKE_WITHIN_S)
 
 
-def _at_exit(job: Callable[[], None]) -> None:
-    # Unlike atexit, this runs in a multiprocessing worker, and not in a child that a rank forks.
-    multiprocessing.util.Finalize(None, job, exitpriority=0)
+def _direct_ranks() -> int:
+    text = os.environ.get("GLOBALTENSOR_DIRECT_RANKS") or str(_DEFAULT_DIRECT_RANKS)
+    if not text.isdecimal():
+        raise ValueError(f"GLOBALTENSOR_DIRECT_RANKS must be a number of ranks, not {text!r}.")
+    return int(text)
 
 
 def _how_this_process_ends() -> str:
@@ -126,37 +187,11 @@ def _how_this_process_ends() -> str:
     return f"has exited: it raised {traceback.format_exception_only(error)[0].splitlines()[0]}"
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Return whether the bytes in memory are the tensor's elements, in order."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
-def _gpu_of(tensor: torch.Tensor) -> str:
-    return _gpu_name(tensor.device) if tensor.is_cuda else ""
-
-
 @cache
-def _gpu_name(device: torch.device) -> str:
-    return str(torch.cuda.get_device_properties(device).uuid)
+def _gpu_name(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def _fits_inline(tensors: Sequence[torch.Tensor]) -> bool:
-    return tensors[0].is_cpu and sum(tensor.nbytes for tensor in tensors) <= _MOST_INLINE_BYTES
-
-
-def _pack(tensors: Sequence[torch.Tensor]) -> list[bytearray]:
-    packed = [bytearray(tensor.nbytes) for tensor in tensors]
-    for memory, tensor in zip(packed, tensors, strict=True):
-        if memory:
-            _view_like(memory, tensor).copy_(tensor)
-    return packed
-
-
-def _unpack(packed: Sequence[bytearray], buffers: Sequence[torch.Tensor]) -> None:
-    for memory, buffer in zip(packed, buffers, strict=True):
-        if memory:
-            buffer.copy_(_view_like(memory, buffer))
-
-
-def _view_like(memory: bytearray, tensor: torch.Tensor) -> torch.Tensor:
-    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+def _have_own_gpus(met: Met, members: tuple[int, ...]) -> bool:
+    """NCCL refuses ranks that share a GPU, so those go through host memory."""
+    return len(set(met.notes.values())) == len(members)

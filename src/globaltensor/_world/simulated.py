@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -79,13 +80,17 @@ class _Meeting:
     error: str = ""
 
 
-def _deliver(parcels: list[tuple[Iterable[Send], Iterable[Receive]]]) -> None:
+def _deliver(parcels: list[tuple[int, Iterable[Send], Iterable[Receive]]]) -> None:
     """Every member is paused, so data can go straight from its source to its destination."""
+    sent: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
     with torch.inference_mode():  # a buffer may come from a rank that is in that mode
-        sent = {send.key: send.data for sends, _ in parcels for send in sends}
-        for _, receives in parcels:
+        for sender, sends, _ in parcels:
+            for send in sends:
+                for receiver in send.receivers:
+                    sent[sender, receiver].append(send.data)
+        for receiver, _, receives in parcels:
             for receive in receives:
-                receive.buffer.copy_(sent[receive.key])
+                receive.buffer.copy_(sent[receive.sender, receiver].pop(0))
 
 
 class _Rank(World):
@@ -102,13 +107,16 @@ class _Rank(World):
         self,
         intent: Intent,
         members: tuple[int, ...],
+        device: torch.device,
         sends: Iterable[Send],
         receives: Iterable[Receive],
     ) -> None:
-        self.simulation.meet(self, intent, members, (sends, receives), _deliver)
+        self.simulation.meet(self, intent, members, (self.rank, sends, receives), _deliver)
 
-    def share(self, intent: Intent, note: Note) -> tuple[Note, ...]:
-        return self.simulation.meet(self, intent, self.simulation.everyone, note, tuple)
+    def share(
+        self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
+    ) -> tuple[Note, ...]:
+        return self.simulation.meet(self, intent, members or self.simulation.everyone, note, tuple)
 
     def doing(self) -> Waiting | str:
         if self.waiting:

@@ -1,0 +1,122 @@
+"""Moving tensors within one group of gloo or of NCCL. These calls block, so threads make them."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from globaltensor._torch_private import hidden_from_profiler, in_one_batch
+from globaltensor._world.interface import Collective
+from globaltensor._world.rendezvous import Group
+
+# Tensors with their peers, who are numbered as in the group.
+Parcels = Sequence[tuple[int, torch.Tensor]]
+
+_SPARE_TAG, FIRST_TENSOR_TAG = 0, 3
+_LOOK_AT_GPU_EVERY_S = 0.00005
+# Both backends add these as torch does.
+SUMMABLE = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128, torch.uint8, torch.int8, torch.int32, torch.int64),
+}
+
+
+class Carrier:
+    """A group of gloo. All tensors are contiguous, and on the device that the backend serves."""
+
+    def __init__(self, group: Group, tag: int = FIRST_TENSOR_TAG) -> None:
+        self._group, self._tag = group, tag
+
+    def batch(self, sends: Parcels, receives: Parcels) -> None:
+        for work in self._start(sends, receives):
+            self._wait(work)
+
+    def collective(
+        self, kind: Collective, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> None:
+        if kind == "all-reduce":
+            outputs[0].copy_(inputs[0])
+            self._wait(self._group.allreduce(_as_numbers(outputs)))
+        elif kind == "reduce-scatter":
+            self._reduce_scatter(_as_numbers(inputs), _as_numbers(outputs))
+        elif kind == "all-gather":
+            self._wait(self._group.allgather([_as_bytes(outputs)], _as_bytes(inputs)))
+        else:
+            self._wait(self._group.alltoall(_as_bytes(outputs), _as_bytes(inputs)))
+
+    def finish(self) -> None:
+        """Wait until the data of the calls that have returned has left this process."""
+
+    def abort(self) -> None:
+        """End the calls that are under way, without the help of the other ranks."""
+        disconnect(self._group)
+
+    def _start(self, sends: Parcels, receives: Parcels) -> list[Any]:
+        group, tag = self._group, self._tag
+        works = [group.recv(_as_bytes([buffer]), peer, tag) for peer, buffer in receives]
+        return works + [group.send(_as_bytes([data]), peer, tag) for peer, data in sends]
+
+    def _reduce_scatter(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        # gloo's own is an all-reduce of everything, which sends twice as much.
+        terms = [*outputs, *map(torch.empty_like, inputs[1:])]
+        self.collective("all-to-all", inputs, terms)
+        for term in terms[1:]:
+            terms[0].add_(term)
+
+    def _wait(self, work: Any) -> None:
+        work.wait()
+
+
+class GpuCarrier(Carrier):
+    """A group of NCCL."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._aborted = threading.Event()
+
+    def batch(self, sends: Parcels, receives: Parcels) -> None:
+        # Started one by one, two ranks' sends would each wait for a receive that is queued behind.
+        if sends or receives:
+            self._wait(in_one_batch(self._group, lambda: self._start(sends, receives)))
+
+    def finish(self) -> None:
+        self._group.shutdown()
+
+    def abort(self) -> None:
+        self._aborted.set()
+        self._group.abort()
+
+    def _reduce_scatter(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        self._wait(self._group.reduce_scatter(outputs, [inputs]))
+
+    def _wait(self, work: Any) -> None:
+        # NCCL's wait only orders streams. The rank would then hang later, where nothing watches.
+        while not work.is_completed():
+            if self._aborted.wait(_LOOK_AT_GPU_EVERY_S):
+                return
+        work.wait()
+
+
+def disconnect(group: Group) -> None:
+    """Close the connections of a gloo group, as it does when a wait expires."""
+    for peer in range(group.size()):
+        with hidden_from_profiler(), contextlib.suppress(RuntimeError):
+            if peer != group.rank():
+                never = group.recv([torch.empty(1, device="cpu")], peer, _SPARE_TAG)
+                never.wait(timedelta(milliseconds=1))
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    # A tensor of one element is contiguous whatever its stride, and view() would keep that.
+    return tensor.as_strided([tensor.numel()], [1])
+
+
+def _as_bytes(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [_flat(tensor).view(torch.uint8) for tensor in tensors]
+
+
+def _as_numbers(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [_flat(tensor).view(tensor.dtype.to_real()) for tensor in tensors]
