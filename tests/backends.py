@@ -25,22 +25,32 @@ def simulated(fn, size=2):
 def processes(fn, size=2, **variables):
     """The same, for a function that pickles. A rank that dies gives ``ChildProcessError(code)``."""
     with loopback_job(size) as environments:
-        pipes = [_forks.Pipe(duplex=False) for _ in environments]
-        ranks = [
-            _forks.Process(target=_be_rank, args=(fn, environment | variables, writer))
-            for environment, (_, writer) in zip(environments, pipes, strict=True)
-        ]
-        try:
-            for rank, (_, writer) in zip(ranks, pipes, strict=True):
-                rank.start()
-                writer.close()
-            return [_ending(rank, reader) for rank, (reader, _) in zip(ranks, pipes, strict=True)]
-        finally:
-            for rank, (reader, _) in zip(ranks, pipes, strict=True):
-                reader.close()
-                if rank.is_alive():
-                    rank.kill()
-                    rank.join()
+        return in_job(fn, [environment | variables for environment in environments])
+
+
+def in_job(fn, environments):
+    """The same, with one process for each of these sets of environment variables."""
+    pipes = [_forks.Pipe(duplex=False) for _ in environments]
+    ranks = [
+        _forks.Process(target=_be_rank, args=(fn, environment, writer))
+        for environment, (_, writer) in zip(environments, pipes, strict=True)
+    ]
+    try:
+        for rank, (_, writer) in zip(ranks, pipes, strict=True):
+            rank.start()
+            writer.close()
+        return [_ending(rank, reader) for rank, (reader, _) in zip(ranks, pipes, strict=True)]
+    finally:
+        for rank, (reader, _) in zip(ranks, pipes, strict=True):
+            reader.close()
+            if rank.is_alive():
+                rank.kill()
+                rank.join()
+
+
+def by_collectives(fn, size=2):
+    """The same, with gloo's collectives for groups of any size."""
+    return processes(fn, size, GLOBALTENSOR_DIRECT_RANKS="0")
 
 
 on_both = pytest.mark.parametrize("run", [simulated, processes])

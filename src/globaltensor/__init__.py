@@ -4,7 +4,7 @@ import sys as _sys
 from importlib import import_module as _import_module
 from typing import Any as _Any
 
-from globaltensor import env, inspecting, nn, reference, sbp, utils
+from globaltensor import comm, env, inspecting, nn, reference, sbp, utils
 from globaltensor._docstrings import add_docstr
 from globaltensor._forwarding import TorchModules as _TorchModules
 from globaltensor._forwarding import forwarded as _forwarded
@@ -45,6 +45,7 @@ __all__ = [
     "add_docstr",
     "arange",
     "check",
+    "comm",
     "copy",
     "device",
     "empty",

@@ -4,17 +4,30 @@ import inspect
 import os
 import re
 import signal
+import subprocess
 import threading
 import time
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
-from backends import common_error, on_both, processes, results, simulated, wait_until
+from backends import (
+    by_collectives,
+    common_error,
+    on_both,
+    processes,
+    results,
+    simulated,
+    wait_until,
+)
 
 import globaltensor as flow
 from globaltensor import OutOfStepError
+from globaltensor._world import lockstep
 from globaltensor._world.carriers import Carrier
+from globaltensor._world.current import current_world
+from globaltensor._world.interface import Intent
 
 B, S = flow.sbp.broadcast, flow.sbp.split
 X = torch.arange(48.0).reshape(12, 4)
@@ -86,7 +99,7 @@ def duplicate_rank():
 
 
 def rank_beyond_world():
-    split(ranks=[0, 4])
+    split(ranks=[0, 9])
 
 
 def too_many_sbps():
@@ -110,7 +123,7 @@ MISTAKES = {
     different_other_dims: (ValueError, r"rank {last}: shape \(12, 3\).*split\(1\)"),
     different_placements: (ValueError, r"same valid placement.*rank {last}: S0 on cpu \[1\]"),
     duplicate_rank: (ValueError, "duplicate"),
-    rank_beyond_world: (ValueError, "has rank 4 and the world size is"),
+    rank_beyond_world: (ValueError, "has rank 9 and the world size is"),
     too_many_sbps: (ValueError, "one entry for each dimension"),
     split_dim_out_of_range: (ValueError, "out of range"),
 }
@@ -126,8 +139,10 @@ def make_each_mistake_and_go_on():
     return errors
 
 
-@on_both
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize(
+    ("run", "size"),
+    [*product([simulated, processes], [2, 3, 4]), (by_collectives, 2), (processes, 6)],
+)
 def test_mistakes_raise_the_same_error_on_every_rank_and_leave_them_usable(run, size):
     by_mistake = zip(*results(run(make_each_mistake_and_go_on, size)), strict=True)
     for (kind, pattern), errors in zip(MISTAKES.values(), by_mistake, strict=True):
@@ -201,8 +216,9 @@ def last_rank_is_killed_while_it_sends():
     return small.to_global(sbp=B).to_local().tolist()
 
 
-def test_rank_killed_during_a_large_transfer_leaves_the_others_working():
-    *others, last = processes(last_rank_is_killed_while_it_sends, 3)
+@pytest.mark.parametrize("run", [processes, by_collectives])
+def test_rank_killed_during_a_large_transfer_leaves_the_others_working(run):
+    *others, last = run(last_rank_is_killed_while_it_sends, 3)
     assert last.args == (-signal.SIGKILL,)
     assert results(others) == [X.tolist()] * 2
 
@@ -234,6 +250,47 @@ def test_slow_process_is_an_error_after_the_timeout(tmp_path):
     error, _ = processes(partial(last_rank_waits_for_a_file, tmp_path / "flag"))
     text = common_error([error], OutOfStepError)
     assert re.search("0.2 seconds for rank 1.*1: is running.*GLOBALTENSOR_TIMEOUT", text, re.DOTALL)
+
+
+def freeze_until(flag):
+    """Stop this process, as a debugger or a full disk might, until a file appears."""
+    code = f"while [ ! -e '{flag}' ]; do sleep 0.05; done; kill -CONT {os.getpid()}"
+    with subprocess.Popen(["sh", "-c", code]):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def send_much_to_a_frozen_rank(flag):
+    split().tolist()
+    if is_last():
+        return freeze_until(flag)
+    os.environ["GLOBALTENSOR_TIMEOUT"] = "0.3"
+    try:
+        return current_world().share(Intent("share"), bytes(16 << 20))
+    finally:
+        flag.touch()
+
+
+def test_frozen_receiver_is_an_error_after_the_timeout(tmp_path):
+    error, _ = processes(partial(send_much_to_a_frozen_rank, tmp_path / "flag"))
+    assert "0.3 seconds for rank 1" in common_error([error], OutOfStepError)
+
+
+def go_on_beside_a_frozen_rank(flag):
+    x = split(ranks=[0, 1])
+    if is_last():
+        return freeze_until(flag)
+    lockstep._INQUIRE_AFTER_S = lockstep._HEAR_OTHERS_S = 0
+    for _ in range(50):  # each of these errors is news for every rank
+        with pytest.raises(OutOfStepError):
+            x.to_global(sbp=S(1) if flow.env.get_rank() else B)
+    whole = x.to_global(sbp=B).to_local().tolist()
+    flag.touch()
+    return whole
+
+
+def test_frozen_bystander_holds_nobody_up(tmp_path):
+    outcomes = processes(partial(go_on_beside_a_frozen_rank, tmp_path / "flag"), 3)
+    assert results(outcomes) == [X.tolist(), X.tolist(), None]
 
 
 def test_slow_simulated_rank_is_an_error_after_the_timeout(monkeypatch):

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from backends import common_error, on_both, processes, results, wait_until
+from backends import common_error, in_job, on_both, processes, results, wait_until
 
 import globaltensor as flow
 from globaltensor import reference
 from globaltensor._boxing import executor
+from globaltensor._launch.processes import loopback_job
 from globaltensor._world import lockstep
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
@@ -139,6 +140,35 @@ def test_user_can_also_use_a_process_group(first_ours):
 def test_process_group_alone_gives_the_world(tmp_path):
     program = partial(use_a_group_of_ones_own, False, (tmp_path / "store").as_uri())
     assert processes(program, 3) == [({6}, 60)] * 3
+
+
+def ask_for_the_size_on_one_rank_first(init_method):
+    rank = int(os.environ["RANK"])
+    assert rank or flow.env.get_world_size() == 2
+    dist.init_process_group("gloo", init_method, rank=rank, world_size=2)
+    return total()
+
+
+@pytest.mark.parametrize("by_file", [False, True])
+def test_ranks_meet_whether_they_ask_before_or_after_making_a_group(by_file, tmp_path):
+    init_method = (tmp_path / "store").as_uri() if by_file else None
+    assert processes(partial(ask_for_the_size_on_one_rank_first, init_method)) == [3, 3]
+
+
+def begin_to_join_and_die():
+    current_world()
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    wait_until(lambda: store.add("globaltensor/tickets", 0) == 4)
+    os._exit(1)
+
+
+def test_job_starts_again_on_a_store_that_has_the_keys_of_earlier_starts():
+    with loopback_job(3) as environments:
+        assert in_job(total, environments) == [6] * 3
+        assert in_job(begin_to_join_and_die, environments[1:2])[0].args == (1,)
+        # Each of torchrun's agents counts only the restarts that its own ranks caused.
+        environments[1]["TORCHELASTIC_RESTART_COUNT"] = "1"
+        assert in_job(total, environments) == [6] * 3
 
 
 def communicate_in_a_child():

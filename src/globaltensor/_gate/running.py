@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import pytest
+import torch.distributed as dist
 
 from globaltensor._gate.parsing import Example, Transcript
 from globaltensor._world.current import current_world
@@ -39,7 +40,12 @@ def run_simulated(
     transcript: Transcript, world_size: int, variables: Mapping[str, Any]
 ) -> list[Outcome]:
     """Run ``transcript`` on simulated ranks, each starting from its own copy of ``variables``."""
-    by_rank = simulate(lambda: list(run_on_this_rank(transcript, dict(variables))), world_size)
+
+    def run_rank() -> list[Outcome]:
+        dist.init_process_group("gloo")
+        return list(run_on_this_rank(transcript, dict(variables)))
+
+    by_rank = simulate(run_rank, world_size)
     return [outcome for outcomes in by_rank for outcome in outcomes]
 
 

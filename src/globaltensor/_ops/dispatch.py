@@ -1,6 +1,6 @@
 """The one path that every operator takes: from its arguments to a key, a step and a closure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,6 +33,16 @@ class Observer(Protocol):
 
     def before_transfer(self, source: State, moved: Spec, target: Layout, cause: Cause) -> None:
         """Called on every rank, also if nothing is sent. Raising prevents the transfer."""
+
+    def before_call(
+        self,
+        kind: str,
+        name: str,
+        members: Sequence[int],
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+    ) -> Callable[[int], None]:
+        """Called for a collective on local tensors. Its bytes are later given to the result."""
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """Operators that are about memory, strides or devices rather than about values."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,6 +14,7 @@ from globaltensor._torch_private import Operator, schema, set_lazy_bits
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, replicated
 from globaltensor._values.spec import spec_of
+from globaltensor._world.errors import GLOBAL_TENSOR_REFUSED
 
 aten = torch.ops.aten
 _COPY, _AS_STRIDED = (Cause(name, is_operator=True) for name in ("copy_", "as_strided"))
@@ -34,6 +35,15 @@ def _on_other_device(op: Operator, tensor: Any, *args: Any, **kwargs: Any) -> An
     if op is aten._to_copy.default:
         return op(converted(tensor, layout, Cause("to")), **kwargs)
     return op(wrap(type(tensor), _uninitialised(state.spec.meta(), layout, state)), *args, **kwargs)
+
+
+def _is_collective(op: Operator) -> bool:
+    return "c10d" in op.namespace
+
+
+@restates(_is_collective)
+def _refuse_collective(op: Operator, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(GLOBAL_TENSOR_REFUSED)
 
 
 def _changes_metadata(op: Operator) -> bool:

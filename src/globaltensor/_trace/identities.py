@@ -25,6 +25,8 @@ from globaltensor._values.spec import Spec
 
 ROLES = INPUT, WEIGHT, INPUT_GRAD, WEIGHT_GRAD = "input", "weight", "input_grad", "weight_grad"
 GRADIENTS = INPUT_GRAD, WEIGHT_GRAD
+# What a tensor that the program sends by hand is to it cannot be known.
+LOCAL = "local"
 # Autograd calls these as it saves and hands on tensors. They change nothing.
 _BOOKKEEPING = ("detach", "alias", "new_empty_strided", "is_same_size")
 
@@ -89,16 +91,16 @@ class Tracker:
 
     def identify(self, state: State | None, cause: Cause, moment: Moment) -> Identity:
         if state is None:  # a plain tensor
-            return self._new(INPUT)
+            return self.new(INPUT)
         known = self._identities.get(state)
         if known is None and state.spec.is_weight:
             # A parameter is an alias. A weight that owns its memory is a copy of one.
             known = self._add_parameter(state, "", moment.site.module) if state.base else None
-            known = self._identities[state] = known or self._new(WEIGHT)
+            known = self._identities[state] = known or self.new(WEIGHT)
         elif known is None:
             # In backward, the gradient of a local tensor becomes global again.
             is_gradient = cause == TO_GLOBAL and moment.in_backward and not moment.is_recomputing
-            known = self._identities[state] = self._new(INPUT_GRAD if is_gradient else INPUT)
+            known = self._identities[state] = self.new(INPUT_GRAD if is_gradient else INPUT)
         if moment.in_backward and known.role in GRADIENTS:
             # The node decides: the backward of `x + w` hands one tensor to both.
             return known._replace(role=WEIGHT_GRAD if moment.is_for_weight else INPUT_GRAD)
@@ -118,16 +120,16 @@ class Tracker:
             elif written := self._identities.get(state):
                 identity = written if state.spec.is_weight else written._replace(role=role)
             elif state.spec.is_weight:
-                identity = self._new(WEIGHT, inputs[0].name)
+                identity = self.new(WEIGHT, inputs[0].name)
             else:
-                identity = self._new(role)
+                identity = self.new(role)
             outputs.append(identity)
             self._identities[state] = identity
         made_weight = bool(outputs) and outputs[0].role == WEIGHT
         self.sites.note_step(Maker(moment.site, made_weight))
         return inputs, outputs
 
-    def _new(self, role: str, name: str = "") -> Identity:
+    def new(self, role: str, name: str = "") -> Identity:
         return Identity(next(self._numbers), role, name)
 
     def _mark_seeds(self) -> None:
@@ -136,7 +138,7 @@ class Tracker:
             frame = frame.f_back
         for seed in seeds_of_backward(frame.f_locals) if frame else ():
             if isinstance(seed, Wrapper):
-                known = self._identities.get(seed._state) or self._new(INPUT)
+                known = self._identities.get(seed._state) or self.new(INPUT)
                 if known.role == INPUT:
                     self._identities[seed._state] = known._replace(role=INPUT_GRAD)
 
@@ -161,7 +163,7 @@ class Tracker:
         parameter.spec = state.spec
         if name and not parameter.name:
             parameter.name, parameter.module = name, module
-        known = self._identities.get(state) or self._new(WEIGHT)
+        known = self._identities.get(state) or self.new(WEIGHT)
         known = self._identities[state] = known._replace(role=WEIGHT, name=parameter.name)
         self._keys_by_number[known.number] = key
         return known
@@ -170,7 +172,7 @@ class Tracker:
         """Tell parameters apart by their memory, which a view such as a transpose shares."""
         root, spec = weight.root(), weight.spec
         if (known := self._identities.get(root)) is None:
-            known = self._identities[root] = self._new(WEIGHT if root.spec.is_weight else INPUT)
+            known = self._identities[root] = self.new(WEIGHT if root.spec.is_weight else INPUT)
         converted_from = self._keys_by_number.get(known.number)
         return converted_from or (known.number, spec.offset, math.prod(spec.shape))
 

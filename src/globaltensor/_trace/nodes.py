@@ -67,7 +67,7 @@ class Op:
 @public("globaltensor.inspecting.Transfer")
 @dataclass(frozen=True, repr=False)
 class Transfer:
-    """One change of layout in which ranks send data."""
+    """One change of layout in which ranks send data, or one call that sends local tensors."""
 
     kind: str
     source: Value
@@ -117,6 +117,8 @@ def sbp_text(value: Value) -> str:
 def change_text(transfer: Transfer) -> str:
     """Return text such as ``P -> B``, with the ranks if they change too."""
     source, target = transfer.source, transfer.target
+    if source.sbp is None:
+        return f"ranks {_ranks_text(source)}"
     if source.placement == target.placement:
         return f"{sbp_text(source)} -> {sbp_text(target)}"
     return " -> ".join(f"{sbp_text(value)} on {_ranks_text(value)}" for value in (source, target))

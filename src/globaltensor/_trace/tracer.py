@@ -1,9 +1,11 @@
 """Watches one rank, and builds the tree of what it runs."""
 
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from globaltensor._ops.conversions import GRADIENT_OF_LEAF
 from globaltensor._ops.deciding import Step
@@ -13,6 +15,7 @@ from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import Wrapper
 from globaltensor._trace.identities import (
     INPUT_GRAD,
+    LOCAL,
     WEIGHT,
     WEIGHT_GRAD,
     Identity,
@@ -24,6 +27,7 @@ from globaltensor._trace.nodes import Node, Op, Transfer, Value
 from globaltensor._trace.traffic import traffic
 from globaltensor._values.arguments import operands, tensors_in
 from globaltensor._values.layout import Layout
+from globaltensor._values.placement import Placement
 from globaltensor._values.spec import Spec
 from globaltensor._world.current import current_world
 
@@ -102,6 +106,26 @@ class Tracer(Observer):
         if identity.role == INPUT_GRAD:
             self._since_last_step.append(node)
 
+    def before_call(
+        self,
+        kind: str,
+        name: str,
+        members: Sequence[int],
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+    ) -> Callable[[int], None]:
+        moment, identity = self.tracker.now(), self.tracker.new(LOCAL)
+        given, made = (
+            _local_value(tensors, members, identity)
+            for tensors in (inputs or outputs, outputs or inputs)
+        )
+        site = moment.site
+        transfer = Transfer(
+            kind, given, made, 0, LOCAL, name, True, site.module, moment.phase, site.line
+        )
+        self._open[-1].append(node := Node(transfer))
+        return lambda count: setattr(node, "entry", replace(transfer, bytes=count))
+
     def _describe(
         self,
         node: Node,
@@ -144,3 +168,16 @@ class Tracer(Observer):
 def _value(spec: Spec, layout: Layout, identity: Identity) -> Value:
     name, number, is_weight = identity.name, identity.number, identity.role == WEIGHT
     return Value(name, spec.shape, spec.dtype, layout.placement, layout.sbp, number, is_weight)
+
+
+def _local_value(
+    tensors: Sequence[torch.Tensor], members: Sequence[int], identity: Identity
+) -> Value:
+    """A list of tensors counts as one: stacked, or else laid end to end."""
+    first, shapes = tensors[0], {tuple(tensor.shape) for tensor in tensors}
+    if len(shapes) > 1:
+        shape: tuple[int, ...] = (sum(tensor.numel() for tensor in tensors),)
+    else:
+        shape = (len(tensors), *first.shape) if len(tensors) > 1 else tuple(first.shape)
+    placement = Placement(first.device.type, members)
+    return Value("", shape, first.dtype, placement, None, identity.number, False)

@@ -2,10 +2,12 @@
 
 import inspect
 import threading
+import warnings
 from collections.abc import Iterable
 
 import torch
 
+from globaltensor._world.errors import is_users
 from globaltensor._world.interface import Intent, Note, Receive, Send, World
 from globaltensor._world.processes import ProcessWorld
 from globaltensor._world.rendezvous import find_seat
@@ -47,17 +49,27 @@ def current_world() -> World:
     return this_thread.world or baton_holder or _this_process or _join_job()
 
 
-def world_outside_imports() -> World:
-    """Simulated ranks share imported modules, so a rank kept in one would be wrong for the rest."""
-    world, frame = current_world(), inspect.currentframe()
-    while frame and world is baton_holder and world.size > 1:
-        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-            raise RuntimeError(
-                "A module asks for its rank while it is imported, but simulated ranks share "
-                "imported modules. Ask inside a function, or use --backend processes."
-            )
+def check_not_importing(only_if_named: str = "") -> None:
+    """Simulated ranks share imported modules, so a rank kept in one would be wrong for the rest.
+
+    Code that merely copies the environment does not ask for the rank: it has to name the variable.
+    """
+    world, frame, asker = this_thread.world or baton_holder, inspect.currentframe(), None
+    if world is None or world is not baton_holder or world.size == 1:
+        return
+    while frame and frame.f_code.co_filename != "<frozen importlib._bootstrap>":
+        asker = asker or (frame if is_users(frame) else None)
         frame = frame.f_back
-    return world
+    if not frame or not asker or (only_if_named and only_if_named not in asker.f_code.co_consts):
+        return
+    message = (
+        "A module asks for its rank while it is imported, but simulated ranks share "
+        "imported modules. Ask inside a function, or use --backend processes."
+    )
+    if "site-packages" not in asker.f_code.co_filename:
+        raise RuntimeError(message)
+    # The user cannot mend an installed library, which may want the rank only for its log.
+    warnings.warn_explicit(message, RuntimeWarning, asker.f_code.co_filename, asker.f_lineno)
 
 
 def _join_job() -> World:

@@ -16,6 +16,11 @@ from globaltensor._world.interface import Intent
 
 FINISHED = "has finished its program"
 IF_ONLY_SLOW = "If a rank is only slow, set GLOBALTENSOR_TIMEOUT to a larger number of seconds."
+GLOBAL_TENSOR_REFUSED = (
+    "A collective or a send needs local tensors, but got a global one. That has one value over all "
+    "ranks already, so loss.item() is the whole loss, and to_global changes a layout. To send this "
+    "rank's piece yourself, pass x.to_local()."
+)
 
 _MOST_LINES = 16
 _OUR_CODE = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
@@ -34,15 +39,22 @@ class Waiting(NamedTuple):
     line: str
 
 
+def is_users(frame: FrameType) -> bool:
+    """Return whether a frame runs code that is not this package's, torch's or Python's."""
+    path = frame.f_code.co_filename
+    is_python = path.startswith(_PYTHON_CODE) and "site-packages" not in path
+    return not is_python and not path.startswith(_OUR_CODE)
+
+
 def user_line(frame: FrameType | None) -> str:
-    """Return ``file:line`` of the innermost caller that is not this package, torch or Python."""
-    while frame is not None:
-        path = frame.f_code.co_filename
-        is_python = path.startswith(_PYTHON_CODE) and "site-packages" not in path
-        if not is_python and not path.startswith(_OUR_CODE):
-            return f"{path}:{frame.f_lineno}"
+    """Return ``file:line`` of the innermost caller that is the user's."""
+    while frame is not None and not is_users(frame):
         frame = frame.f_back
-    return ""
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def type_name(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

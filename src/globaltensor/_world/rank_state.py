@@ -1,14 +1,72 @@
 """Process-wide state of which each simulated rank has its own copy."""
 
+import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+
+from globaltensor._world.rendezvous import NO_PORT
+
+
+class Variable(NamedTuple):
+    """A global variable of a library, which a rank may be the first to import."""
+
+    module: str
+    path: str
+    # Given the variable's present value, returns that with which a rank starts.
+    first_value: Callable[[Any], Any]
+
+    def find(self) -> tuple[Any, str] | None:
+        """Return the object that has the variable and its name there, if it exists yet."""
+        owner, (*owners, name) = sys.modules.get(self.module), self.path.split(".")
+        for each in owners if owner else ():
+            owner = getattr(owner, each, None)
+        return (owner, name) if owner and hasattr(owner, name) else None
+
+
+_LAUNCHER_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"),
+)
+
+
+def launcher_variables(rank: int, size: int) -> dict[str, str]:
+    """Return the environment variables that torchrun would give a rank on a single machine."""
+    threads = os.environ.get("OMP_NUM_THREADS", torch.get_num_threads())
+    values = rank, rank, 0, size, size, "127.0.0.1", NO_PORT, threads
+    return dict(zip(_LAUNCHER_VARIABLES, map(str, values), strict=True))
+
+
+class LibraryState(NamedTuple):
+    """What tells libraries which rank they serve: the environment, and their own variables."""
+
+    environment: Mapping[str, str | None]
+    variables: Sequence[Variable]
+    values: Mapping[Variable, Any]
+
+    @classmethod
+    def capture(cls, variables: Sequence[Variable]) -> Self:
+        environment = {name: os.environ.get(name) for name in _LAUNCHER_VARIABLES}
+        found = ((variable, variable.find()) for variable in variables)
+        return cls(environment, variables, {each: getattr(*at) for each, at in found if at})
+
+    def restore(self) -> None:
+        for name, text in self.environment.items():
+            if text is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = text
+        for variable in self.variables:
+            if at := variable.find():
+                is_known = variable in self.values
+                value = self.values[variable] if is_known else variable.first_value(getattr(*at))
+                setattr(*at, value)
 
 
 class RankState(NamedTuple):

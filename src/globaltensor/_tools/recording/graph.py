@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from globaltensor._naming import public
 from globaltensor._tools.recording import rendering
-from globaltensor._trace.identities import ROLES, Parameter
+from globaltensor._trace.identities import LOCAL, ROLES, Parameter
 from globaltensor._trace.nodes import Node, Op, Transfer, Value, what_ran
 
 
@@ -61,7 +61,7 @@ class Graph:
         """Return the bytes sent of inputs, of weights and of the gradients of each."""
         totals = dict.fromkeys(ROLES, 0)
         for transfer in self.transfers:
-            totals[transfer.role] += transfer.bytes
+            totals[transfer.role] = totals.get(transfer.role, 0) + transfer.bytes
         return totals
 
     def parameter_bytes(self) -> list[int]:
@@ -122,7 +122,7 @@ class Graph:
     def _incoming(self) -> list[Value]:
         seen, incoming = set(), []
         for step in self._steps:
-            if step.phase == "forward":
+            if step.phase == "forward" and not (isinstance(step, Transfer) and step.role == LOCAL):
                 used, made = rendering.ends(step)
                 for value in used:
                     if value._number not in seen:

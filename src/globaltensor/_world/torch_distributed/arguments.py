@@ -1,0 +1,107 @@
+"""Checks the arguments of a call of ``torch.distributed``, and puts them into words."""
+
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from globaltensor._world.errors import GLOBAL_TENSOR_REFUSED, type_name
+from globaltensor._world.rendezvous import dist
+
+Tensors = Sequence[torch.Tensor]
+
+_MOST_TENSORS_LISTED = 8
+
+
+def plain(tensor: Any) -> torch.Tensor:
+    """Return a tensor that has memory of its own."""
+    if getattr(tensor, "is_global", False):
+        raise RuntimeError(GLOBAL_TENSOR_REFUSED)
+    if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
+        tensor = tensor.trigger_wait()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"torch.distributed needs a plain tensor, not a {type(tensor).__name__}.")
+    return tensor  # type: ignore[no-any-return]
+
+
+def in_place(tensors: torch.Tensor | Tensors) -> Tensors:
+    """A backend takes each for one block of memory, and gloo overwrites what lies in between."""
+    tensors = list(map(plain, [tensors] if isinstance(tensors, torch.Tensor) else tensors))
+    for tensor in tensors:
+        if not tensor.is_sparse:
+            contiguous(tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)))
+    return tensors
+
+
+def contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    if not (tensor := plain(tensor)).is_contiguous():
+        raise ValueError(
+            f"This call of torch.distributed needs a contiguous tensor, but {type_name(tensor)} "
+            f"has the strides {tensor.stride()}. Pass x.contiguous(), and copy the result back."
+        )
+    return tensor
+
+
+def one_each(tensors: Tensors, size: int) -> Tensors:
+    if len(tensors) != size:
+        raise ValueError(
+            f"The list needs one tensor for each of the group's {size} ranks, not {len(tensors)}."
+        )
+    return tensors
+
+
+def parts(tensor: torch.Tensor, size: int) -> Tensors:
+    """Cut a tensor into equal parts, one for each rank: by rows if that can be done."""
+    tensor = plain(tensor)
+    is_by_rows = tensor.ndim and len(tensor) % size == 0
+    return rows(tensor if is_by_rows else contiguous(tensor).view(-1), [], size)
+
+
+def rows(tensor: torch.Tensor, counts: Sequence[int], size: int) -> Tensors:
+    """Cut a tensor into parts of ``counts`` rows, or by default into equal ones."""
+    cuts = list(counts) or [len(tensor) // size] * size
+    if len(cuts) != size or sum(cuts) != len(tensor):
+        how = f"parts of {list(counts)} rows" if counts else "equal parts"
+        raise ValueError(f"{type_name(tensor)} cannot be cut into {how}, for {size} ranks.")
+    return list(tensor.detach().split(cuts))
+
+
+def operation_in(opts: Any) -> Any:
+    """A group's methods take options, or only the ``ReduceOp`` or the root, or neither."""
+    operation = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+    return operation if hasattr(operation, "op") else dist.ReduceOp(operation)
+
+
+def root_in(opts: Any) -> int:
+    return getattr(opts, "rootRank", opts) or 0
+
+
+def name_of_call(frame: FrameType | None) -> str:
+    """Return the function of ``torch.distributed`` that was called, if one was."""
+    name = ""
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith(
+        ("torch.", "globaltensor.", "typing_extensions")
+    ):
+        if module == dist.all_reduce.__module__ and hasattr(dist, frame.f_code.co_name):
+            name = frame.f_code.co_name
+        frame = frame.f_back
+    return name
+
+
+def in_words(inputs: Tensors, outputs: Tensors) -> str:
+    given, filled = _listed(inputs), _listed(outputs)
+    if given and filled and given != filled:
+        return f"of {given} into {filled}"
+    return f"of {given or filled}" if given or filled else ""
+
+
+def _listed(tensors: Tensors) -> str:
+    names = [type_name(tensor) for tensor in tensors]
+    if len(names) <= 1:
+        return "".join(names)
+    if len(set(names)) == 1:
+        return f"{len(names)} x {names[0]}"
+    if len(names) > _MOST_TENSORS_LISTED:
+        names[_MOST_TENSORS_LISTED:] = ["..."]
+    return f"({', '.join(names)})"
