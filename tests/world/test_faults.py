@@ -259,10 +259,14 @@ def freeze_until(flag):
         os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def send_much_to_a_frozen_rank(flag):
-    split().tolist()
+def send_much_to_a_rank_that_freezes_in_the_exchange(flag):
+    frozen = flag.with_name("frozen")
     if is_last():
-        return freeze_until(flag)
+        threading.Timer(0.3, lambda: (frozen.touch(), freeze_until(flag))).start()
+        return current_world().share(Intent("share"), None)
+    current_world()
+    wait_until(frozen.exists)
+    time.sleep(0.1)
     os.environ["GLOBALTENSOR_TIMEOUT"] = "0.3"
     try:
         return current_world().share(Intent("share"), bytes(16 << 20))
@@ -271,7 +275,9 @@ def send_much_to_a_frozen_rank(flag):
 
 
 def test_frozen_receiver_is_an_error_after_the_timeout(tmp_path):
-    error, _ = processes(partial(send_much_to_a_frozen_rank, tmp_path / "flag"))
+    error, _ = processes(
+        partial(send_much_to_a_rank_that_freezes_in_the_exchange, tmp_path / "flag")
+    )
     assert "0.3 seconds for rank 1" in common_error([error], OutOfStepError)
 
 

@@ -93,8 +93,8 @@ def costs_for_rank_0_of(size):
 
 def test_costs_are_the_same_in_worlds_of_8_64_and_1024_and_on_16_real_processes():
     costs = [processes(partial(costs_for_rank_0_of, size), 1)[0] for size in (8, 64, 1024)]
-    costs += processes(costs_of_converting_along_a_row, 16)
-    first, *others = results(costs)
+    real = results(processes(costs_of_converting_along_a_row, 16))
+    first, *others = *results(costs), real[0], real[ROW]
     assert first["headers"] == 4 * 4
     assert (first["allreduce among 8"], first["allgather among 8"]) == (1, 1)
     assert first["threads"] == 4 + 1

@@ -13,7 +13,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, wait
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import blake2b
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -207,16 +207,20 @@ class Lockstep:
         rounds, of_members = _route(members, self._rank)
         digest = blake2b(repr(intent).encode(), digest_size=16, key=of_members).digest()
         met = Met({} if note is None else {self._rank: note}, {})
+        with_long_headers = []
         for receivers, senders in rounds:
             for rank in senders:
                 self._mail.listen_to(rank)
             for rank in receivers:
                 header = _Header(self.epoch, digest, met.notes, enclosures.get(rank))
-                self._mail.send_letter(rank, header)
+                if self._mail.send_letter(rank, header):
+                    with_long_headers.append(rank)
                 self._sent[rank] += 1
             for rank, header in self._take_headers(senders, digest).items():
                 met.notes.update(header.notes)
                 met.enclosures[rank] = header.enclosure
+        if with_long_headers:
+            self.carry(partial(self._mail.flush_letters, threading.TIMEOUT_MAX), with_long_headers)
         return met
 
     def _take_headers(self, senders: list[int], digest: bytes) -> dict[int, _Header]:

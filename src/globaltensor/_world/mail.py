@@ -54,8 +54,9 @@ class Mail:
             self._heard.add(peer)
             in_background(partial(self._receive, peer), "listening")
 
-    def send_letter(self, peer: int, message: object) -> None:
-        self._send(peer, _LETTER_TAG, message)
+    def send_letter(self, peer: int, message: object) -> bool:
+        """Return whether the letter is too long to arrive without the help of its receiver."""
+        return self._send(peer, _LETTER_TAG, message) > FRAME_BYTES
 
     def send_notice(self, peer: int, message: object) -> None:
         self._send(peer, _NOTICE_TAG, message)
@@ -71,7 +72,7 @@ class Mail:
         self._closed.set()
         disconnect(self._group)
 
-    def _send(self, peer: int, tag: int, message: object) -> None:
+    def _send(self, peer: int, tag: int, message: object) -> int:
         body, key = memoryview(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)), (peer, tag)
         room = FRAME_BYTES - _LABEL.size
         with self._sending, hidden_from_profiler():
@@ -87,6 +88,7 @@ class Mail:
                 earlier = self._confirming.get(key)
                 if earlier is None or not earlier.is_alive():  # one thread for a frozen peer
                     self._confirming[key] = self._confirm(key)
+        return _LABEL.size + len(body)
 
     def _confirm(self, key: tuple[int, int]) -> threading.Thread:
         def wait_for_all() -> None:
