@@ -261,10 +261,10 @@ def freeze_until(flag):
 
 def send_much_to_a_rank_that_freezes_in_the_exchange(flag):
     frozen = flag.with_name("frozen")
+    split().tolist()
     if is_last():
         threading.Timer(0.3, lambda: (frozen.touch(), freeze_until(flag))).start()
         return current_world().share(Intent("share"), None)
-    current_world()
     wait_until(frozen.exists)
     time.sleep(0.1)
     os.environ["GLOBALTENSOR_TIMEOUT"] = "0.3"

@@ -54,13 +54,15 @@ def check_not_importing(only_if_named: str = "") -> None:
 
     Code that merely copies the environment does not ask for the rank: it has to name the variable.
     """
-    world, frame, asker = this_thread.world or baton_holder, inspect.currentframe(), None
+    world, importer = this_thread.world or baton_holder, inspect.currentframe()
     if world is None or world is not baton_holder or world.size == 1:
         return
-    while frame and frame.f_code.co_filename != "<frozen importlib._bootstrap>":
-        asker = asker or (frame if is_users(frame) else None)
-        frame = frame.f_back
-    if not frame or not asker or (only_if_named and only_if_named not in asker.f_code.co_consts):
+    while importer and importer.f_code.co_filename != "<frozen importlib._bootstrap>":
+        importer = importer.f_back
+    asker = importer and inspect.currentframe()
+    while asker and not is_users(asker):
+        asker = None if asker is importer else asker.f_back
+    if not asker or (only_if_named and only_if_named not in asker.f_code.co_consts):
         return
     message = (
         "A module asks for its rank while it is imported, but simulated ranks share "

@@ -64,7 +64,9 @@ class Mail:
     def flush_letters(self, patience: float) -> None:
         """Wait for the letters that were sent since the last call to be on their way."""
         with self._sending:
-            threads = [self._confirm(key) for key in self._unconfirmed if key[1] == _LETTER_TAG]
+            keys = [key for key in self._unconfirmed if key[1] == _LETTER_TAG]
+            threads = [self._confirming.pop(key) for key in keys if key in self._confirming]
+            threads += [self._confirm(key) for key in keys if self._unconfirmed[key]]
         join(threads, patience)
 
     def close(self) -> None:

@@ -24,10 +24,12 @@ class Variable(NamedTuple):
 
     def find(self) -> tuple[Any, str] | None:
         """Return the object that has the variable and its name there, if it exists yet."""
-        owner, (*owners, name) = sys.modules.get(self.module), self.path.split(".")
-        for each in owners if owner else ():
+        if (owner := sys.modules.get(self.module)) is None:
+            return None
+        *owners, name = self.path.split(".")
+        for each in owners:
             owner = getattr(owner, each, None)
-        return (owner, name) if owner and hasattr(owner, name) else None
+        return (owner, name) if hasattr(owner, name) else None
 
 
 _LAUNCHER_VARIABLES = (
@@ -60,7 +62,7 @@ class LibraryState(NamedTuple):
         for name, text in self.environment.items():
             if text is None:
                 os.environ.pop(name, None)
-            else:
+            elif os.environ.get(name) != text:
                 os.environ[name] = text
         for variable in self.variables:
             if at := variable.find():
