@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 
 import globaltensor as flow
+from globaltensor._boxing.cells import plan_for
+from globaltensor._values.layout import Layout
 
 S0, S1, B, P = flow.sbp.split(0), flow.sbp.split(1), flow.sbp.broadcast, flow.sbp.partial_sum
 CONVERSIONS = {"S0->S1": (S0, S1), "P->S0": (P, S0)}
@@ -73,6 +75,13 @@ def all_reduce():
     return flow.ones(256, placement=flow.placement.all("cpu"), sbp=P).to_global(sbp=B)
 
 
+def planning_seconds():
+    """Each call has another placement, so that no cache helps."""
+    everyone = flow.placement("cpu", random.sample(range(1024), 1024))
+    layouts = Layout(everyone, (P,)), Layout(everyone, (B,))
+    return median_seconds(lambda: plan_for(*layouts, (4096, 4096), 0).rounds_of(0), 1)
+
+
 def gate_milliseconds(count=200):
     example = '''
 def f{}():
@@ -110,6 +119,8 @@ def measure_all():
     print(f"simulate on 2 ranks: {median_seconds(lambda: flow.simulate(int), 101) * 1e3:.1f} ms")
     seconds = median_seconds(lambda: flow.simulate(all_reduce, 1024), 3)
     print(f"all-reduce of 1 KB on 1,024 ranks, with their start: {seconds:.2f} s")
+    seconds = statistics.median(planning_seconds() for _ in range(9))
+    print(f"planning a P to B for one of 1,024 ranks: {seconds * 1e3:.0f} ms")
     print(f"the gate, for each docstring: {gate_milliseconds():.1f} ms")
     print(f"MB after every 2,000 steps with changing shapes: {flow.simulate(changing_shapes)[0]}")
 

@@ -83,7 +83,8 @@ add_docstr(
 
     The ranks are threads that take turns, so a run is repeatable and a deadlock is reported at
     once. Each line that a rank prints starts with ``[rank N]``. A call inside a rank makes a world
-    of its own.
+    of its own. ``fn`` may use :doc:`torch.distributed </guides/torch_distributed>`, as it would
+    under ``torchrun``.
 
     Args:
         fn: The program. It takes no arguments, and asks :mod:`~globaltensor.env` for its rank.

@@ -25,9 +25,13 @@ add_docstr(
         TypeError: If ``module`` is not a ``torch.nn.Module``.
 
     Note:
-        Only tensor data counts as sent. The small notes with which ranks check that they agree,
-        and calls to ``torch.distributed``, do not. On a ``"meta"`` placement nothing is sent, and
-        the graph says what would be.
+        Only tensor data counts as sent. The small notes with which ranks check that they agree do
+        not. On a ``"meta"`` placement nothing is sent, and the graph says what would be.
+
+    Note:
+        The graph also lists the calls of :mod:`~globaltensor.comm` that this rank makes, and on
+        simulated ranks those of :doc:`torch.distributed </guides/torch_distributed>`. Of these, a
+        rank knows only its own.
 
     Example:
         >>> import globaltensor as flow
@@ -140,9 +144,9 @@ add_docstr(
 
 add_docstr(
     Graph.transfers,
-    """The changes of layout that sent data.
+    """The changes of layout that sent data, and the calls that sent local tensors.
 
-    One that sends nothing, such as B to S, is not listed.
+    A change that sends nothing, such as B to S, is not listed.
 
     Example:
         >>> import globaltensor as flow
@@ -209,6 +213,7 @@ add_docstr(
     ``input``       Any other tensor that is not a gradient, also one that backward had saved
     ``weight_grad`` The gradient of a weight
     ``input_grad``  Any other gradient
+    ``local``       A local tensor, sent by hand. The key is there only if one was.
     =============== ===========================================================================
 
     Example:
@@ -381,7 +386,7 @@ add_docstr(
 
 add_docstr(
     Transfer,
-    """One change of layout in which ranks send data.
+    """One change of layout in which ranks send data, or one call that sends local tensors.
 
     =============================== ============================================================
     Attribute                       Meaning
@@ -393,7 +398,7 @@ add_docstr(
                                     or else ``"send"``.
     ``source``, ``target``          The tensor under each layout, as a :class:`Value`. For an
                                     index or a slice, only the part that is sent.
-    ``bytes``                       What all ranks send together. It is never 0.
+    ``bytes``                       What all ranks send together. A conversion's is never 0.
     ``role``                        A key of :meth:`Graph.bytes_by_role`.
     ``cause``                       The operator or call that needed it, or ``".grad"`` where a
                                     leaf's gradient takes the leaf's layout.
@@ -401,6 +406,10 @@ add_docstr(
                                     backward counts too, or by reading the value.
     ``module``, ``phase``, ``line`` As for an :class:`Op`.
     =============================== ============================================================
+
+    For a call that sends local tensors, ``source`` and ``target`` are what this rank gives and
+    gets, with the group as their placement and no SBP. A collective's ``bytes`` are those of its
+    group. A send counts on its sender, and is a ``"recv"`` of 0 bytes on its receiver.
 
     Example:
         >>> import globaltensor as flow

@@ -39,7 +39,7 @@ class Graph:
 
     @property
     def transfers(self) -> list[Transfer]:
-        """The changes of layout that sent data."""
+        """The changes of layout that sent data, and the calls that sent local tensors."""
         return [step for step in self._steps if isinstance(step, Transfer)]
 
     @property
