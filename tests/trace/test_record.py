@@ -73,10 +73,10 @@ def counting():
     world, carried = current_world(), []
     transfer, share = world.transfer, world.share
 
-    def counted_transfer(intent, members, sends, receives):
+    def counted_transfer(intent, members, device, sends, receives):
         sends = list(sends)
         carried.append(sum(send.data.nbytes * len(send.receivers) for send in sends))
-        transfer(intent, members, sends, receives)
+        transfer(intent, members, device, sends, receives)
 
     def counted_share(intent, note):
         carried.append(0)

@@ -1,9 +1,10 @@
 """Which world the calling code belongs to."""
 
-import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 import torch
 
@@ -54,12 +55,13 @@ def check_not_importing(only_if_named: str = "") -> None:
 
     Code that merely copies the environment does not ask for the rank: it has to name the variable.
     """
-    world, importer = this_thread.world or baton_holder, inspect.currentframe()
+    world = this_thread.world or baton_holder
     if world is None or world is not baton_holder or world.size == 1:
         return
+    importer: FrameType | None = sys._getframe(1)
     while importer and importer.f_code.co_filename != "<frozen importlib._bootstrap>":
         importer = importer.f_back
-    asker = importer and inspect.currentframe()
+    asker = importer and sys._getframe(1)
     while asker and not is_users(asker):
         asker = None if asker is importer else asker.f_back
     if not asker or (only_if_named and only_if_named not in asker.f_code.co_consts):
