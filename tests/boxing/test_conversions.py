@@ -24,7 +24,7 @@ from strategies import (
 
 import globaltensor as flow
 from globaltensor import reference
-from globaltensor._world import baton
+from globaltensor._world import simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental")
 same = np.testing.assert_array_equal
@@ -134,7 +134,7 @@ def test_cast_and_reverse(data, shape, kind, rng):
 @pytest.fixture
 def multiples_sent(monkeypatch):
     """Return a function that converts a tensor, and counts what the backend delivers."""
-    counts, transfer = [], baton.Rank.transfer
+    counts, transfer = [], simulated._SimulatedRank.transfer
 
     def counting(self, intent, members, device, sends, receives):
         receives = list(receives)
@@ -145,7 +145,7 @@ def multiples_sent(monkeypatch):
         flow.simulate(lambda: flow.ones(shape, **source.flow).to_global(**target.flow), WORLD_SIZE)
         return sum(counts) / np.prod(shape)
 
-    monkeypatch.setattr(baton.Rank, "transfer", counting)
+    monkeypatch.setattr(simulated._SimulatedRank, "transfer", counting)
     return convert
 
 

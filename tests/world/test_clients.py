@@ -131,11 +131,14 @@ def test_pipeline_schedules():
 @on_ranks(3)
 def test_checkpoint_is_saved_in_pieces_and_loaded_under_another_layout(tmp_path):
     mesh = make_mesh("cpu", (3,))
-    checkpoint.save({"x": distribute_tensor(BATCH, mesh, [Shard(0)])}, checkpoint_id=tmp_path)
+    saved = {"x": distribute_tensor(BATCH, mesh, [Shard(0)])}
+    saving = checkpoint.async_save(saved, checkpoint_id=tmp_path / "early")
+    checkpoint.save(saved, checkpoint_id=tmp_path)
+    saving.result()
     state = {"x": distribute_tensor(torch.zeros(12, 4), mesh, [Shard(1)])}
     checkpoint.load(state, checkpoint_id=tmp_path)
     assert_close(state["x"].full_tensor(), BATCH)
-    assert len(list(tmp_path.glob("*.distcp"))) == 3
+    assert len(list(tmp_path.rglob("*.distcp"))) == 2 * 3
 
 
 @on_ranks(3)

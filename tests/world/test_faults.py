@@ -1,5 +1,6 @@
 """Ordinary mistakes end in a clear error on every rank involved, on both backends."""
 
+import ctypes
 import inspect
 import os
 import re
@@ -141,7 +142,7 @@ def make_each_mistake_and_go_on():
 
 @pytest.mark.parametrize(
     ("run", "size"),
-    [*product([simulated, processes], [2, 3, 4]), (by_collectives, 2), (processes, 6)],
+    [*product([simulated, processes], [2, 3, 4]), (by_collectives, 2), (processes, 9)],
 )
 def test_mistakes_raise_the_same_error_on_every_rank_and_leave_them_usable(run, size):
     by_mistake = zip(*results(run(make_each_mistake_and_go_on, size)), strict=True)
@@ -189,6 +190,33 @@ def test_cycle_in_which_no_two_ranks_meet_is_found(run, size):
     text = common_error(run(wait_in_a_circle, size), OutOfStepError)
     for rank in range(size):
         assert f"rank {rank}: to_global of float32[12, 4] from S0 on cpu [{rank}, " in text
+
+
+def wait_in_a_circle_after_others_have_left(folder):
+    rank = flow.env.get_rank()
+    pairs = [split(ranks=[at, (at + 1) % 3]) for at in range(3)]
+    if rank >= 3:
+        return (folder / str(rank)).touch()
+    wait_until(lambda: len(list(folder.iterdir())) == 4)
+    # This holds Python's lock, so what the leaving ranks send piles up.
+    ctypes.PyDLL(None).usleep(300_000)
+    wait_until(lambda: len(current_world()._lockstep._farewells) == 4)
+    return pairs[rank].to_global(sbp=B)
+
+
+def test_ranks_that_have_left_do_not_keep_the_others_from_hearing_each_other(tmp_path):
+    outcomes = processes(partial(wait_in_a_circle_after_others_have_left, tmp_path), 7)
+    assert "rank 6: has finished its program" in common_error(outcomes[:3], OutOfStepError)
+
+
+def leave_together():
+    lockstep.LEAVE_WITHIN_S = 1000  # a rank that has to use this up is taken for hung
+    return split().tolist()
+
+
+def test_ranks_that_leave_together_do_not_wait_for_each_other():
+    for _ in range(3):
+        assert processes(leave_together, 9) == [X.tolist()] * 9
 
 
 def draw_with_different_seeds():

@@ -20,7 +20,7 @@ from globaltensor._launch.processes import loopback_job
 from globaltensor._world import lockstep
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
-from globaltensor._world.mail import FRAME_BYTES
+from globaltensor._world.mail import LETTER_FRAME_BYTES
 
 B, P, S = flow.sbp.broadcast, flow.sbp.partial_sum, flow.sbp.split
 SBPS = {"S0": S(0), "S1": S(1), "B": B, "P": P}
@@ -87,7 +87,7 @@ def test_strides_and_lazy_conjugation_survive_the_journey():
 
 
 def share_notes_of_many_sizes():
-    for size in [*range(FRAME_BYTES - 200, FRAME_BYTES), 20 * FRAME_BYTES]:
+    for size in [*range(LETTER_FRAME_BYTES - 200, LETTER_FRAME_BYTES), 20 * LETTER_FRAME_BYTES]:
         notes = current_world().share(Intent("share"), bytes([flow.env.get_rank() + 1]) * size)
         assert notes == (b"\1" * size, b"\2" * size)
 
@@ -188,7 +188,7 @@ def test_forked_child_cannot_communicate_and_does_no_harm():
 
 
 def profile_exchanges(all_threads):
-    x = flow.ones(2, FRAME_BYTES, placement=flow.placement.all("cpu"), sbp=S(0))
+    x = flow.ones(2, LETTER_FRAME_BYTES, placement=flow.placement.all("cpu"), sbp=S(0))
     config = torch.profiler._ExperimentalConfig(profile_all_threads=all_threads)
     names = set()
     for _ in range(3):

@@ -1,5 +1,6 @@
 """What a conversion costs a rank is counted, and depends on its group and not on the world."""
 
+import os
 import queue
 import threading
 from collections import Counter
@@ -13,7 +14,7 @@ from backends import processes, results
 import globaltensor as flow
 from globaltensor._boxing.cells import plan_for
 from globaltensor._values import layout
-from globaltensor._world import current, lockstep, mail, rendezvous
+from globaltensor._world import carriers, current, lockstep, rendezvous
 from globaltensor._world import processes as process_world
 
 B, P, S = flow.sbp.broadcast, flow.sbp.partial_sum, flow.sbp.split
@@ -28,11 +29,11 @@ class Counted:
 
     def __getattr__(self, name):
         def call(*args):
-            if name == "recv":
+            if name == "recv" and args[2] == carriers.LETTER_TAG:
                 self._counts[f"buffer from {args[1]} at {args[0][0].data_ptr()}"] = args[0][
                     0
                 ].nbytes
-            elif name == "send" and args[2] == mail._LETTER_TAG:
+            elif name == "send" and args[2] == carriers.LETTER_TAG:
                 self._counts.update({"headers": 1, "header bytes": args[0][0].nbytes})
             elif name in ("allreduce", "allgather", "alltoall"):
                 self._counts[f"{name} among {self._group.size()}"] += 1
@@ -49,11 +50,8 @@ class Mirror:
         self._letters = [queue.SimpleQueue() for _ in range(ROW)]
 
     def send(self, tensors, peer, tag):
-        if tag == mail._LETTER_TAG:
-            frame = bytearray(tensors[0].numpy())
-            mark, more, _, length = mail._LABEL.unpack_from(frame)
-            mail._LABEL.pack_into(frame, 0, mark, more, ROW - peer, length)
-            self._letters[ROW - peer].put(torch.frombuffer(frame, dtype=torch.uint8))
+        if tag == carriers.LETTER_TAG:
+            self._letters[ROW - peer].put(tensors[0])
         return SimpleNamespace(wait=int)
 
     def recv(self, tensors, peer, tag):
@@ -70,6 +68,7 @@ class Mirror:
 
 def costs_of_converting_along_a_row(make_group=torch.distributed.ProcessGroupGloo):
     counts, box = Counter(), layout._box
+    os.environ["GLOBALTENSOR_DIRECT_RANKS"] = "0"
     rendezvous.dist.ProcessGroupGloo = lambda *args: Counted(make_group(*args), counts)
     layout._box = lambda *args: counts.update(["boxes worked out"]) or box(*args)
     size = flow.env.get_world_size()
@@ -95,10 +94,24 @@ def test_costs_are_the_same_in_worlds_of_8_64_and_1024_and_on_16_real_processes(
     costs = [processes(partial(costs_for_rank_0_of, size), 1)[0] for size in (8, 64, 1024)]
     real = results(processes(costs_of_converting_along_a_row, 16))
     first, *others = *results(costs), real[0], real[ROW]
-    assert first["headers"] == 4 * 4
+    assert first["headers"] == 4 * 7
     assert (first["allreduce among 8"], first["allgather among 8"]) == (1, 1)
-    assert first["threads"] == 4 + 1
+    assert first["threads"] == 7 + 1
     assert others == [first] * len(others)
+
+
+def convert_among_all():
+    counts, make_group = Counter(), torch.distributed.ProcessGroupGloo
+    rendezvous.dist.ProcessGroupGloo = lambda *args: Counted(make_group(*args), counts)
+    terms = torch.arange(16 * 32 * 16).view(16, 32, 16)
+    x = flow.tensor(terms[flow.env.get_rank()]).to_global(flow.placement.all("cpu"), P)
+    for sbp in S(0), S(1), B:
+        assert x.to_global(sbp=sbp).tolist() == terms.sum(0).tolist()
+    return counts["allreduce among 16"], counts["allgather among 16"], counts["alltoall among 16"]
+
+
+def test_a_large_group_uses_collectives_unasked():
+    assert processes(convert_among_all, 16) == [(1, 2, 2)] * 16
 
 
 def test_a_rank_among_1024_plans_only_its_own_moves():

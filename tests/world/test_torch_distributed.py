@@ -1,5 +1,6 @@
 """torch.distributed on simulated ranks. Real gloo runs the same programs, to keep them true."""
 
+import builtins
 import inspect
 import os
 import re
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 
 import pytest
@@ -161,6 +163,15 @@ def functional_collectives(rank, size):
     assert_close(swapped + 0, torch.stack(terms)[:, rank])
 
 
+def methods_of_a_group(rank, size):
+    group = dist.group.WORLD
+    group.allreduce(x := torch.tensor([rank]), op=ReduceOp.MAX).wait()
+    group.reduce_scatter(y := torch.tensor([0]), [x] * size).wait()
+    group.broadcast(z := y + rank, 1).wait()
+    group.gather(out := list(data(0, size, 1)) if rank == 2 else [], z + rank, root=2).wait()
+    assert out == ([7, 8, 9] if rank == 2 else [])
+
+
 def store(rank, size):
     shared = dist.group.WORLD.get_group_store()
     shared.set(f"from {rank}", str(rank))
@@ -190,7 +201,7 @@ def beside_global_tensors(rank, size):
 
 PROGRAMS = [
     *(reductions, copies, objects, ring_all_reduce, sends, calls_that_overlap),
-    *(subgroups, functional_collectives, store, beside_global_tensors),
+    *(subgroups, functional_collectives, methods_of_a_group, store, beside_global_tensors),
 ]
 
 
@@ -220,6 +231,16 @@ def test_any_backend_serves_cpu_tensors(backend):
     assert flow.simulate(program) == [(3.5, backend or "undefined")] * 2
 
 
+def test_nccl_runs_calls_in_order_so_one_may_feed_the_next():
+    def program():
+        join("nccl")
+        dist.all_reduce(x := torch.ones(1), async_op=True)
+        dist.all_reduce(x, async_op=True).wait()
+        return x.item()
+
+    assert flow.simulate(program) == [4, 4]
+
+
 def test_group_can_be_made_again_and_a_simulation_within_has_its_own():
     def total():
         dist.all_reduce(x := torch.tensor(1))
@@ -243,6 +264,11 @@ def write_while_sending(rank):
     work.wait()
 
 
+def in_a_thread(job):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(job).result()
+
+
 def different_groups(rank):
     groups = dist.new_group([0, 1]), dist.new_group([0, 1])
     dist.barrier(groups[rank])
@@ -262,9 +288,13 @@ MISTAKES = {
         lambda rank: dist.all_reduce(ONES(2), ReduceOp.MAX if rank else ReduceOp.SUM),
         "with SUM.*with MAX",
     ),
+    "strides": (
+        lambda rank: dist.broadcast(ONES(2, 2).t() if rank else ONES(2, 2), 0),
+        r"rank 1: broadcast of float32\[2, 2\] with strides \(1, 2\)",
+    ),
     "rows": (
         lambda rank: dist.all_to_all_single(ONES(4), ONES(4), [2, 2], [1, 3]),
-        r"of \(float32\[1\], float32\[3\]\) into 2 x float32\[2\]",
+        r"into 2 x float32\[2\].*The float32\[1\] of rank 0 would go into the float32\[2\]",
     ),
     "object": (
         lambda rank: dist.barrier() if rank else dist.all_gather_object([0, 0], 0),
@@ -318,6 +348,8 @@ def test_missing_rank_is_named():
         (lambda: flow.env.get_rank() or join(), "rank 0: init_process_group"),
         (lambda: dist.all_reduce(ONES(1 + join()[0]), async_op=True), r"float32\[2\]"),
         (lambda: join()[0] or dist.all_reduce(ONES(1), async_op=True), "rank 1: has finished"),
+        (lambda: join()[0] or dist.isend(ONES(1), 1), "isend.*\n.*rank 1: has finished"),
+        (lambda: dist.recv(ONES(1), 0) if join()[0] else bool(dist.isend(ONES(1), 1)), "not keep"),
     ],
 )
 def test_mistake_in_a_call_that_nobody_waits_for_is_not_lost(program, pattern):
@@ -344,6 +376,7 @@ def test_polling_for_what_never_comes_ends_at_the_timeout(monkeypatch):
         (lambda: dist.all_to_all_single(ONES(3), ONES(3)), ValueError, "into equal parts"),
         (lambda: dist.broadcast(ONES(1), 2), ValueError, "names rank 2"),
         (lambda: dist.all_reduce(ONES(1).int(), ReduceOp.AVG), TypeError, "AVG cannot"),
+        (lambda: in_a_thread(dist.barrier), RuntimeError, "--backend processes"),
         (lambda: dist.TCPStore("127.0.0.1", 0, 2, True), RuntimeError, "--backend processes"),
     ],
 )
@@ -375,6 +408,33 @@ def test_module_cannot_keep_one_rank_for_all(asks, tmp_path, monkeypatch):
 
     assert "while it is imported" in common_error(simulated(program), RuntimeError)
     del sys.modules["copies"]
+
+
+def test_module_that_keeps_the_default_group_serves_every_rank(tmp_path, monkeypatch):
+    code = "import torch.distributed as d\ndef rank(group=d.group.WORLD): return d.get_rank(group)"
+    (tmp_path / "keeps_group.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert flow.simulate(lambda: join() and __import__("keeps_group").rank()) == [0, 1]
+
+
+def test_thread_that_a_rank_waits_for_finds_its_groups():
+    assert flow.simulate(lambda: in_a_thread(DeviceMesh("cpu", [1, 0]).get_local_rank)) == [0, 1]
+
+
+def test_compiled_code_does_not_keep_a_rank():
+    compiled = torch.compile(lambda x: x + dist.get_rank(), backend="eager")
+    assert flow.simulate(lambda: join() and compiled(ONES(1)).item()) == [1, 2]
+
+
+def test_rank_that_silences_print_silences_only_itself(capsys):
+    def program(rank):
+        if rank == 0:
+            builtins.print = lambda *args: None
+        dist.barrier()
+        print("here")
+
+    flow.simulate(partial(joined, program))
+    assert capsys.readouterr().out == "[rank 1] here\n"
 
 
 def test_child_process_of_a_simulated_rank_has_no_job_to_join():

@@ -194,7 +194,8 @@ def _add_moves(collect: Round, spread: Round, delivery: _Delivery, rank: int) ->
     is_receiver = rank in receivers
 
     def gather_terms(box: Box, takers: Ranks, takes: bool) -> None:
-        if own_term and (served := [x for x in takers if x != rank == _sender(own_term, x)]):
+        served = [x for x in takers if own_term and x != rank and _sender(own_term, x) == rank]
+        if served:
             collect.outgoing.append(Move(box, rank, tuple(served)))
         for number, holders in enumerate(terms if takes else ()):
             collect.incoming.append(Move(box, _sender(holders, rank), (rank,), adds=number > 0))

@@ -77,6 +77,8 @@ def _crossed_axes(source: Layout, target: Layout) -> tuple[Layout, tuple[int, ..
         same_cut = old == new and dim not in {None, *recut} and source.window == target.window
         if old != new:
             recut |= {dim, split_dim(new)}
+        # Under P a rank can keep what it has. Else it has all that its own index on the axis needs
+        # if the source is whole there, or is cut as the target is.
         if not (stays if new == partial_sum else old == broadcast or same_cut):
             crossed.append(axis)
     return target, tuple(crossed)

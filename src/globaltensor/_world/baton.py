@@ -11,8 +11,8 @@ import sys
 import threading
 import time
 import traceback
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -30,9 +30,9 @@ from globaltensor._world.errors import (
     per_rank,
     user_line,
 )
-from globaltensor._world.interface import Intent, Note, Receive, Send, World, timeout_seconds
+from globaltensor._world.interface import Intent, World, timeout_seconds
 from globaltensor._world.output import LabelledStream
-from globaltensor._world.rank_state import LibraryState, RankState, Variable, launcher_variables
+from globaltensor._world.rank_state import LibraryState, RankState, Variable
 from globaltensor._world.watchdog import Watchdog, interrupt, position_of
 
 Result = TypeVar("Result")
@@ -54,59 +54,30 @@ class Awaited:
     waiters: list[int] = field(default_factory=list)
 
 
-@dataclass(eq=False)
-class _Meeting(Awaited):
-    """One exchange, from the first member's arrival until the last one has left."""
-
-    brought: dict[int, Any] = field(default_factory=dict)
-    result: Any = None
-
-
-class _Wait(NamedTuple):
+class Wait(NamedTuple):
     awaited: Awaited
     intent: Intent
     # A frame's line is only looked up for an error.
     place: FrameType | str
 
 
-def _deliver(parcels: list[tuple[int, Iterable[Send], Iterable[Receive]]]) -> None:
-    """Every member is paused, so data can go straight from its source to its destination."""
-    sent: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
-    with torch.inference_mode():  # a buffer may come from a rank that is in that mode
-        for sender, sends, _ in parcels:
-            for send in sends:
-                for receiver in send.receivers:
-                    sent[sender, receiver].append(send.data)
-        for receiver, _, receives in parcels:
-            for receive in receives:
-                receive.buffer.copy_(sent[receive.sender, receiver].pop(0))
-
-
 class Rank(World):
+    """One simulated rank's turns. A subclass says how it communicates."""
+
     def __init__(self, simulation: "Simulation", rank: int, size: int, state: RankState) -> None:
         super().__init__(rank, size, local_rank=rank)
         self.simulation = simulation
         self.state = state
-        self.libraries = LibraryState(launcher_variables(rank, size), simulation.variables, {})
+        self.libraries = simulation.callers_libraries.at_start(rank, size)
         self.thread: threading.Thread | None = None
         self.baton: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.waiting: _Wait | None = None
+        self.waiting: Wait | None = None
         self.finished = False
 
-    def transfer(
-        self,
-        intent: Intent,
-        members: tuple[int, ...],
-        device: torch.device,
-        sends: Iterable[Send],
-        receives: Iterable[Receive],
-    ) -> None:
-        self._meet(intent, members, (self.rank, sends, receives), _deliver)
-
-    def share(
-        self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
-    ) -> tuple[Note, ...]:
-        return self._meet(intent, members or self.simulation.everyone, note, tuple)
+    def resume(self) -> None:
+        """Put this rank's copy of the process's state in place."""
+        self.state.restore()
+        self.libraries.restore()
 
     def wait(self, awaited: Awaited, intent: Intent, line: str = "") -> None:
         """Let the other ranks run until ``awaited`` is over, and raise its error if it has one."""
@@ -115,7 +86,7 @@ class Rank(World):
             self.simulation.catch_up()
         if not awaited.is_over:
             awaited.waiters.append(self.rank)
-            self.simulation.pause(self, _Wait(awaited, intent, line or sys._getframe(1)))
+            self.simulation.pause(self, Wait(awaited, intent, line or sys._getframe(1)))
         if awaited.error:
             raise OutOfStepError(awaited.error)
 
@@ -145,30 +116,6 @@ class Rank(World):
         _, intent, place = self.waiting
         return Waiting(intent, place if isinstance(place, str) else user_line(place))
 
-    def _meet(
-        self,
-        intent: Intent,
-        members: tuple[int, ...],
-        brought: Any,
-        combine: Callable[[list[Any]], Result],
-    ) -> Result:
-        """Pause until every member has come with the same intent. The last one combines."""
-        self.check_turn(intent)
-        self.simulation.catch_up()
-        simulation, key = self.simulation, (intent, members)
-        meeting: _Meeting = simulation.unmatched.setdefault(key, _Meeting())
-        if is_last := len(meeting.brought) + 1 == len(members):
-            meeting.result = combine([meeting.brought.get(member, brought) for member in members])
-        meeting.brought[self.rank] = brought
-        meeting.waiters.append(self.rank)
-        if is_last:
-            meeting.brought.clear()
-            simulation.end(simulation.unmatched.pop(key))
-        # The last member pauses too, so that the lowest one goes on first.
-        simulation.pause(self, _Wait(meeting, intent, sys._getframe(1)))
-        self.wait(meeting, intent)
-        return cast(Result, meeting.result)
-
 
 def calling_rank() -> Rank:
     """Return the simulated rank on whose behalf the calling code runs."""
@@ -182,21 +129,26 @@ def calling_rank() -> Rank:
 class Simulation:
     """Only the baton's holder changes this object, until the run is aborted."""
 
-    def __init__(self, fn: Callable[[], Any], size: int, variables: Sequence[Variable]) -> None:
+    def __init__(
+        self,
+        fn: Callable[[], Any],
+        size: int,
+        rank_class: type[Rank],
+        variables: Sequence[Variable],
+    ) -> None:
         self.everyone = tuple(range(size))
-        self.variables = variables
         # What ranks have begun and others have yet to join. A deadlock drops all of it.
         self.unmatched: dict[Hashable, Any] = {}
-        self.deadlocks = 0
         self._fn = fn
-        self._caller_states = RankState.capture(), LibraryState.capture(variables)
+        self._callers_state = RankState.capture()
+        self.callers_libraries = LibraryState.capture(variables)
         self._streams = [LabelledStream(s, self._running_rank) for s in (sys.stdout, sys.stderr)]
-        state = self._caller_states[0]._replace(stdout=self._streams[0], stderr=self._streams[1])
-        self._ranks = [Rank(self, rank, size, state) for rank in self.everyone]
+        state = self._callers_state._replace(stdout=self._streams[0], stderr=self._streams[1])
+        self._ranks = [rank_class(self, rank, size, state) for rank in self.everyone]
         self._runnable = list(self.everyone)
         self._postponed: deque[Callable[[], None]] = deque()
         self._lulls: deque[Awaited] = deque()
-        self._last_progress = time.monotonic()
+        self._only_polling_since: float | None = None
         self._shared: dict[Callable[[], Any], Any] = {}
         self._holder: Rank | None = None
         self._turn = 0
@@ -219,11 +171,11 @@ class Simulation:
         finally:
             self._join_threads()
             current.baton_holder, self._holder = outer_holder, None
-            for state in self._caller_states:
-                state.restore()
+            self._callers_state.restore()
+            self.callers_libraries.restore()
             for rank in self._ranks:
                 rank.is_over = True
-                rank.libraries = self._caller_states[1]  # the rank's groups refer to the rank
+                rank.libraries = self.callers_libraries  # the rank's groups refer to the rank
             self.unmatched.clear()
             self._shared.clear()
             for stream in self._streams:
@@ -248,10 +200,11 @@ class Simulation:
         while self._postponed:
             self._postponed.popleft()()
 
-    def pause(self, rank: Rank, wait: _Wait) -> None:
+    def pause(self, rank: Rank, wait: Wait) -> None:
         """Hand the baton on, and return when the rank has it again."""
         rank.waiting = wait
-        rank.state, rank.libraries = RankState.capture(), LibraryState.capture(self.variables)
+        rank.state = RankState.capture()
+        rank.libraries = LibraryState.capture(rank.libraries.variables)
         try:
             self._pass_baton()
             self._await_baton(rank)
@@ -261,18 +214,15 @@ class Simulation:
 
     def end(self, awaited: Awaited, error: str = "") -> None:
         """Let the ranks that wait for this run again."""
-        if awaited not in self._lulls:
-            self._last_progress = time.monotonic()
+        self._only_polling_since = None
         awaited.is_over, awaited.error = True, error
         while awaited.waiters and self._failure is None:  # a failure has woken every rank
             heapq.heappush(self._runnable, awaited.waiters.pop())
 
     def lull(self) -> Awaited:
-        """Return something that ends when no rank can run, unless polling has gone on too long."""
-        lull = Awaited()
-        if time.monotonic() - self._last_progress < timeout_seconds():
-            self._lulls.append(lull)
-        return lull
+        """Return something that ends when no rank can run."""
+        self._lulls.append(Awaited())
+        return self._lulls[-1]
 
     def stop_if_over(self) -> None:
         if self._failure is not None or self._aborted:
@@ -285,12 +235,14 @@ class Simulation:
         if self._aborted:
             return
         if not self._runnable and self._lulls:
-            self.end(self._lulls[0])
-            self._lulls.popleft()
+            since = self._only_polling_since or time.monotonic()
+            if time.monotonic() - since < timeout_seconds():
+                self.end(self._lulls.popleft())
+                self._only_polling_since = since
         if not self._runnable and (waits := [x.waiting for x in self._ranks if x.waiting]):
             error = out_of_step({rank.rank: rank.doing() for rank in self._ranks})
             self.unmatched.clear()
-            self.deadlocks += 1
+            self._lulls.clear()
             for wait in waits:
                 self.end(wait.awaited, error)
         if not self._runnable:
@@ -309,8 +261,7 @@ class Simulation:
             raise Stopped
         self._turn += 1
         self._holder = current.baton_holder = rank
-        rank.state.restore()
-        rank.libraries.restore()
+        rank.resume()
 
     def _main(self, rank: Rank) -> None:
         current.this_thread.world = rank

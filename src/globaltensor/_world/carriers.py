@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from globaltensor._torch_private import hidden_from_profiler, in_one_batch
+from globaltensor._world.background import in_background, join
 from globaltensor._world.interface import Collective
-from globaltensor._world.rendezvous import Group
+from globaltensor._world.rendezvous import Connection, Group, gloo_group, nccl_group
 
-# Tensors with their peers, who are numbered as in the group.
+# Tensors, each with the rank that it goes to or comes from.
 Parcels = Sequence[tuple[int, torch.Tensor]]
 
-_SPARE_TAG, FIRST_TENSOR_TAG = 0, 3
+_SPARE_TAG, LETTER_TAG, NOTICE_TAG, _FIRST_TENSOR_TAG = range(4)
 _LOOK_AT_GPU_EVERY_S = 0.00005
 # Both backends add these as torch does.
 SUMMABLE = {
@@ -27,8 +28,8 @@ SUMMABLE = {
 class Carrier:
     """A group of gloo. All tensors are contiguous, and on the device that the backend serves."""
 
-    def __init__(self, group: Group, tag: int = FIRST_TENSOR_TAG) -> None:
-        self._group, self._tag = group, tag
+    def __init__(self, group: Group, members: Sequence[int], tag: int = _FIRST_TENSOR_TAG) -> None:
+        self._group, self._place_of, self._tag = group, members.index, tag
 
     def batch(self, sends: Parcels, receives: Parcels) -> None:
         for work in self._start(sends, receives):
@@ -55,9 +56,9 @@ class Carrier:
         disconnect(self._group)
 
     def _start(self, sends: Parcels, receives: Parcels) -> list[Any]:
-        group, tag = self._group, self._tag
-        works = [group.recv(_as_bytes([buffer]), peer, tag) for peer, buffer in receives]
-        return works + [group.send(_as_bytes([data]), peer, tag) for peer, data in sends]
+        group, place, tag = self._group, self._place_of, self._tag
+        works = [group.recv(_as_bytes([buffer]), place(peer), tag) for peer, buffer in receives]
+        return works + [group.send(_as_bytes([data]), place(peer), tag) for peer, data in sends]
 
     def _reduce_scatter(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         # gloo's own is an all-reduce of everything, which sends twice as much.
@@ -73,8 +74,8 @@ class Carrier:
 class GpuCarrier(Carrier):
     """A group of NCCL."""
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(group)
+    def __init__(self, group: Group, members: Sequence[int]) -> None:
+        super().__init__(group, members)
         self._aborted = threading.Event()
 
     def batch(self, sends: Parcels, receives: Parcels) -> None:
@@ -98,6 +99,40 @@ class GpuCarrier(Carrier):
             if self._aborted.wait(_LOOK_AT_GPU_EVERY_S):
                 return
         work.wait()
+
+
+class Carriers:
+    """A rank's groups in one epoch. One that has failed may still hold sends, so none is reused."""
+
+    def __init__(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._made: dict[tuple[tuple[int, ...], torch.device | None], Carrier] = {}
+        self._is_aborted = False
+
+    def of_world(self, connection: Connection) -> Carrier:
+        # This group goes on, so a tag keeps what an abandoned exchange left from ever matching.
+        everyone = range(connection.group.size())
+        return Carrier(connection.group, everyone, _FIRST_TENSOR_TAG + self._epoch)
+
+    def of(
+        self, connection: Connection, members: tuple[int, ...], gpu: torch.device | None
+    ) -> Carrier:
+        """Return the members' own group. The first call waits for all of them."""
+        if (members, gpu) not in self._made:
+            place = connection.store, str(self._epoch), members, connection.group.rank()
+            group = nccl_group(*place, gpu) if gpu else gloo_group(*place)
+            self._made[members, gpu] = (GpuCarrier if gpu else Carrier)(group, members)
+            if self._is_aborted:
+                self._made[members, gpu].abort()
+        return self._made[members, gpu]
+
+    def finish(self, patience: float) -> None:
+        join([in_background(each.finish, "leaving") for each in self._made.values()], patience)
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        for carrier in list(self._made.values()):
+            in_background(carrier.abort, "aborting a group")
 
 
 def disconnect(group: Group) -> None:

@@ -50,30 +50,36 @@ def current_world() -> World:
     return this_thread.world or baton_holder or _this_process or _join_job()
 
 
-def check_not_importing(only_if_named: str = "") -> None:
+def check_not_importing(name: str = "", spares_libraries: bool = False) -> None:
     """Simulated ranks share imported modules, so a rank kept in one would be wrong for the rest.
 
-    Code that merely copies the environment does not ask for the rank: it has to name the variable.
+    Code that merely copies the environment does not ask for the rank: it has to ``name`` it.
     """
     world = this_thread.world or baton_holder
     if world is None or world is not baton_holder or world.size == 1:
         return
-    importer: FrameType | None = sys._getframe(1)
-    while importer and importer.f_code.co_filename != "<frozen importlib._bootstrap>":
-        importer = importer.f_back
+    importer = innermost_import()
     asker = importer and sys._getframe(1)
     while asker and not is_users(asker):
         asker = None if asker is importer else asker.f_back
-    if not asker or (only_if_named and only_if_named not in asker.f_code.co_consts):
+    if not asker or (name and name not in asker.f_code.co_consts):
         return
+    path = asker.f_code.co_filename
     message = (
         "A module asks for its rank while it is imported, but simulated ranks share "
         "imported modules. Ask inside a function, or use --backend processes."
     )
-    if "site-packages" not in asker.f_code.co_filename:
-        raise RuntimeError(message)
     # The user cannot mend an installed library, which may want the rank only for its log.
-    warnings.warn_explicit(message, RuntimeWarning, asker.f_code.co_filename, asker.f_lineno)
+    if not (spares_libraries and ("site-packages" in path or "dist-packages" in path)):
+        raise RuntimeError(message)
+    warnings.warn_explicit(message, RuntimeWarning, path, asker.f_lineno)
+
+
+def innermost_import() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename != "<frozen importlib._bootstrap>":
+        frame = frame.f_back
+    return frame
 
 
 def _join_job() -> World:

@@ -43,6 +43,7 @@ def is_users(frame: FrameType) -> bool:
     """Return whether a frame runs code that is not this package's, torch's or Python's."""
     path = frame.f_code.co_filename
     is_python = path.startswith(_PYTHON_CODE) and "site-packages" not in path
+    is_python |= path.endswith("typing_extensions.py")  # it wraps torch's deprecated functions
     return not is_python and not path.startswith(_OUR_CODE)
 
 

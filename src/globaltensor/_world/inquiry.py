@@ -23,14 +23,16 @@ class Inquiry:
         self._rank = rank
         self.own = own
         self.reports = {rank: own}
+        # Times count from the start of the wait.
+        self.stuck_since = 0.0
         self._asked_at: dict[int, float] = {}
 
-    def due(self, ranks: Collection[int], waited: float, is_urgent: bool) -> list[int]:
+    def due(self, ranks: Collection[int], waited: float) -> list[int]:
         """Return whom to ask now, of these ranks and of all that any report names.
 
         The pauses grow with the wait, as the last rank to close a cycle has only just begun one.
         """
-        pause = _SOONEST_ASKED_AGAIN_S if is_urgent else max(_SOONEST_ASKED_AGAIN_S, waited / 2)
+        pause = max(_SOONEST_ASKED_AGAIN_S, 0 if self.stuck_since else waited / 2)
         named = set(ranks).union(*(report.needs for report in self.reports.values()))
         named -= {self._rank}
         due = [rank for rank in named if waited - self._asked_at.get(rank, -pause) >= pause]

@@ -13,7 +13,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, wait
-from functools import lru_cache, partial
+from functools import lru_cache
 from hashlib import blake2b
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -35,8 +35,8 @@ from globaltensor._world.mail import Disconnected, Mail
 from globaltensor._world.rendezvous import Connection
 
 # In each round of headers, what a rank has heard covers this many times as many members. So up to
-# this many all hear from each other in one round, and 1,024 need five rounds of three headers.
-RADIX = 4
+# this many all hear from each other in one round, and 1,024 need 22 headers in four rounds.
+RADIX = 8
 LEAVE_WITHIN_S = 5.0
 
 _LOOK_UP_EVERY_S = 0.05
@@ -71,9 +71,11 @@ class _Verdict(NamedTuple):
 
 
 class _Farewell(NamedTuple):
-    """Says how the sender ends. An empty one confirms that the receiver's own has arrived."""
-
     how: str
+
+
+class _FarewellHeard:
+    pass
 
 
 class Met(NamedTuple):
@@ -87,12 +89,16 @@ class Lockstep:
     """One process's part in every exchange. It connects to the others in the background."""
 
     def __init__(
-        self, rank: int, size: int, connect: Callable[[], Connection], abandon: Callable[[], None]
+        self,
+        rank: int,
+        size: int,
+        connect: Callable[[], Connection],
+        on_epoch: Callable[[int], None],
     ) -> None:
-        """``abandon`` is called at the end of an epoch, to stop what is still being carried."""
-        self._rank, self._size, self._abandon = rank, size, abandon
+        """``on_epoch`` hears of each new epoch, and stops what is still being carried."""
+        self._rank, self._size, self._on_epoch = rank, size, on_epoch
         self._inbox: SimpleQueue[tuple[int, object]] = SimpleQueue()
-        self.epoch = 0
+        self._epoch = 0
         # By epoch and sender, as a rank that has heard a verdict sooner is already in the next.
         self._headers: dict[tuple[int, int], deque[_Header]] = defaultdict(deque)
         self._verdicts: dict[int, str] = {}
@@ -159,35 +165,32 @@ class Lockstep:
         def awaited() -> Collection[int]:
             return () if outcome.done() and not outcome.exception() else partners
 
-        def has_lost_partner() -> bool:
+        def obstacle() -> str | None:
             # A partner that has said farewell has done its part.
-            return not self._disconnected.difference(self._farewells).isdisjoint(partners)
+            if not self._disconnected.difference(self._farewells).isdisjoint(partners):
+                return out_of_step(self._doing())
+            problem = f"On rank {self._rank}, the backend failed during {self._intent}"
+            return f"{problem}: {outcome.exception()}" if outcome.done() else None
 
         in_background(run, "carrying data")
-        try:
-            self._wait(awaited, lambda: outcome.done() or has_lost_partner(), needs_headers=False)
-        except OutOfStepError:
-            if not outcome.done() or has_lost_partner() or self.epoch in self._verdicts:
-                raise
-            problem = f"On rank {self._rank}, the backend failed during {self._intent}"
-            raise OutOfStepError(f"{problem}: {outcome.exception()}") from outcome.exception()
+        self._wait(awaited, obstacle, needs={})
 
     def leave(self, how: str) -> None:
         """Tell the others, and disconnect once they have heard: doing so sooner can lose data."""
         if not wait([self._connection], LEAVE_WITHIN_S).done or self._connection.exception():
             return
         self._mail.flush_letters(LEAVE_WITHIN_S)
-        deadline, message = time.monotonic() + LEAVE_WITHIN_S, _Farewell(how)
-        unaware = set(self._others()).difference(self._farewells)
-        while unaware and time.monotonic() < deadline:
+        deadline, unaware = time.monotonic() + LEAVE_WITHIN_S, set(self._others())
+        message: object = _Farewell(how)
+        while time.monotonic() < deadline and (unaware := unaware - self._gone()):
             for rank in unaware:
                 self._mail.send_notice(rank, message)
+            message = _Question()
             with contextlib.suppress(Empty):
                 while unaware:
                     rank, answer = self._inbox.get(timeout=_LOOK_UP_EVERY_S)
-                    if isinstance(answer, _Farewell | Disconnected):
+                    if isinstance(answer, _FarewellHeard | _Farewell | Disconnected):
                         unaware.discard(rank)
-            unaware -= self._disconnected
         self._mail.close()
 
     def _connect(self, connect: Callable[[], Connection]) -> None:
@@ -198,7 +201,7 @@ class Lockstep:
             self._connection.set_exception(OutOfStepError(f"{message}\n{error}"))
         else:
             self._mail = Mail(connection.group, self._receive)
-            self._mail.listen_to(None)
+            self._mail.listen_for_notices()
             self._connection.set_result(connection)
 
     def _agree(
@@ -212,7 +215,7 @@ class Lockstep:
             for rank in senders:
                 self._mail.listen_to(rank)
             for rank in receivers:
-                header = _Header(self.epoch, digest, met.notes, enclosures.get(rank))
+                header = _Header(self._epoch, digest, met.notes, enclosures.get(rank))
                 if self._mail.send_letter(rank, header):
                     with_long_headers.append(rank)
                 self._sent[rank] += 1
@@ -220,76 +223,83 @@ class Lockstep:
                 met.notes.update(header.notes)
                 met.enclosures[rank] = header.enclosure
         if with_long_headers:
-            self.carry(partial(self._mail.flush_letters, threading.TIMEOUT_MAX), with_long_headers)
+            self.carry(self._mail.flush_letters, with_long_headers)
         return met
 
     def _take_headers(self, senders: list[int], digest: bytes) -> dict[int, _Header]:
-        queues = {rank: self._headers[self.epoch, rank] for rank in senders}
+        queues = {rank: self._headers[self._epoch, rank] for rank in senders}
 
         def awaited() -> list[int]:
             return [
                 rank for rank, queue in queues.items() if not queue or queue[0].digest != digest
             ]
 
-        def is_hopeless() -> bool:
-            return any(queues[rank] or rank in self._disconnected for rank in awaited())
+        def obstacle() -> str | None:
+            is_hopeless = any(queues[rank] or rank in self._disconnected for rank in awaited())
+            return out_of_step(self._doing()) if is_hopeless else None
 
-        self._wait(awaited, is_hopeless, needs_headers=True)
         self._taken.update(senders)
+        self._wait(awaited, obstacle, needs={rank: self._taken[rank] for rank in senders})
         return {rank: queue.popleft() for rank, queue in queues.items()}
 
     def _wait(
         self,
         awaited: Callable[[], Collection[int]],
-        is_hopeless: Callable[[], bool],
-        needs_headers: bool,
+        obstacle: Callable[[], str | None],
+        needs: dict[int, int],
     ) -> None:
-        began, stuck_since = time.monotonic(), None
+        """``obstacle`` gives the verdict if waiting cannot help. ``needs`` is as in a report."""
+        began = time.monotonic()
         while ranks := awaited():
-            if self.epoch in self._verdicts:
-                raise OutOfStepError(self._verdicts[self.epoch])
+            if self._epoch in self._verdicts:
+                raise OutOfStepError(self._verdicts[self._epoch])
             if (waited := time.monotonic() - began) > _INQUIRE_AFTER_S and self._inbox.empty():
-                inquiry = self._inquiry or self._begin_inquiry(ranks if needs_headers else ())
-                is_endless = is_hopeless() or inquiry.is_deadlock()
-                if is_endless or waited > timeout_seconds():
-                    stuck_since = stuck_since or waited
-                    ranks_heard = inquiry.reports.keys() | self._disconnected
-                    # News that a partner has died can overtake news that its data has arrived.
-                    heard_all = len(ranks_heard) == self._size and needs_headers
-                    if heard_all or waited - stuck_since > _HEAR_OTHERS_S:
-                        raise OutOfStepError(self._verdict(() if is_endless else ranks))
-                asked = self._others() if stuck_since else ranks
-                for rank in inquiry.due(asked, waited, is_urgent=bool(stuck_since)):
-                    self._mail.send_notice(rank, _Question())
+                self._inquiry = self._inquiry or Inquiry(self._rank, self._report(needs))
+                self._judge(self._inquiry, ranks, waited, obstacle())
             nap = _SHORT_NAP_S if waited < _NAP_SHORTLY_FOR_S else _LOOK_UP_EVERY_S
             with contextlib.suppress(Empty):
                 self._hear(*self._inbox.get(timeout=nap))
         self._inquiry = None
 
-    def _begin_inquiry(self, senders: Collection[int]) -> Inquiry:
+    def _judge(
+        self, inquiry: Inquiry, awaited: Collection[int], waited: float, verdict: str | None
+    ) -> None:
+        """Ask what others are doing, and raise if the wait can never end or has lasted too long."""
+        if not verdict and inquiry.is_deadlock():
+            verdict = out_of_step(self._doing())
+        if not verdict and waited > (timeout := timeout_seconds()):
+            problem = f"Rank {self._rank} has waited {timeout:g} seconds for {name_ranks(awaited)}."
+            verdict = per_rank(problem, describe(self._doing()), IF_ONLY_SLOW)
+        if verdict:
+            inquiry.stuck_since = inquiry.stuck_since or waited
+            heard_all = len(inquiry.reports.keys() | self._gone()) == self._size
+            # Data gets the whole time, as news that a partner has died can overtake it.
+            if (heard_all and inquiry.own.needs) or waited - inquiry.stuck_since > _HEAR_OTHERS_S:
+                raise OutOfStepError(verdict)
+        for rank in inquiry.due(self._others() if verdict else awaited, waited):
+            self._mail.send_notice(rank, _Question())
+
+    def _report(self, needs: dict[int, int]) -> Report:
         assert self._intent is not None
-        waiting = Waiting(self._intent, user_line(sys._getframe()))
-        needs = {rank: self._taken[rank] + 1 for rank in senders}
-        self._inquiry = Inquiry(self._rank, Report(waiting, needs, dict(self._sent)))
-        return self._inquiry
+        return Report(Waiting(self._intent, user_line(sys._getframe())), needs, dict(self._sent))
 
     def _receive(self, rank: int, message: object) -> None:
         """Background threads call this, so a rank also answers while it computes."""
         if isinstance(message, _Question):
-            epoch, inquiry = self.epoch, self._inquiry
+            epoch, inquiry = self._epoch, self._inquiry
             self._mail.send_notice(rank, _Answer(epoch, inquiry.own if inquiry else None))
             return
         self._inbox.put((rank, message))
-        if isinstance(message, _Farewell) and message.how:
+        if isinstance(message, _Farewell):
             self._farewells[rank] = message.how
-            self._mail.send_notice(rank, _Farewell(""))
+            self._mail.send_notice(rank, _FarewellHeard())
 
     def _hear(self, rank: int, message: object) -> None:
-        if isinstance(message, _Header) and message.epoch >= self.epoch:
+        if isinstance(message, _Header) and message.epoch >= self._epoch:
             self._headers[message.epoch, rank].append(message)
-        elif isinstance(message, _Verdict) and message.epoch >= self.epoch:
+        elif isinstance(message, _Verdict) and message.epoch >= self._epoch:
             self._verdicts.setdefault(message.epoch, message.text)
-        elif isinstance(message, _Answer) and message.epoch == self.epoch and self._inquiry:
+        elif isinstance(message, _Answer) and message.epoch == self._epoch and self._inquiry:
             self._inquiry.hear(rank, message.report)
         elif isinstance(message, Disconnected):
             self._disconnected.add(rank)
@@ -297,30 +307,27 @@ class Lockstep:
     def _others(self) -> list[int]:
         return [rank for rank in range(self._size) if rank != self._rank]
 
+    def _gone(self) -> set[int]:
+        return self._disconnected.union(self._farewells)
+
     def _doing(self) -> dict[int, Waiting | str]:
         doing: dict[int, Waiting | str] = dict.fromkeys(range(self._size), "is running")
         if self._inquiry:
             doing |= {rank: report.waiting for rank, report in self._inquiry.reports.items()}
         return doing | dict.fromkeys(self._disconnected, _DIED) | self._farewells.copy()
 
-    def _verdict(self, slow_ranks: Collection[int]) -> str:
-        if not slow_ranks:
-            return out_of_step(self._doing())
-        waited = f"has waited {timeout_seconds():g} seconds for {name_ranks(slow_ranks)}"
-        return per_rank(f"Rank {self._rank} {waited}.", describe(self._doing()), IF_ONLY_SLOW)
-
     def _end_epoch(self, verdict: str) -> None:
         for rank in self._others():
-            self._mail.send_notice(rank, _Verdict(self.epoch, verdict))
-        self._mail.flush_letters(patience=0)  # leaving must not wait for those that nobody takes
-        self._abandon()
+            self._mail.send_notice(rank, _Verdict(self._epoch, verdict))
+        self._mail.give_up_letters()  # leaving must not wait for those that nobody takes
         self._inquiry = None
-        self._verdicts.pop(self.epoch, None)
-        for key in [key for key in self._headers if key[0] == self.epoch]:
+        self._verdicts.pop(self._epoch, None)
+        for key in [key for key in self._headers if key[0] == self._epoch]:
             del self._headers[key]
         self._sent.clear()
         self._taken.clear()
-        self.epoch += 1
+        self._epoch += 1
+        self._on_epoch(self._epoch)
 
 
 @lru_cache(maxsize=256)

@@ -18,7 +18,7 @@ import torch
 
 from globaltensor._world import background
 from globaltensor._world.buffers import StandIns, pack, unpack
-from globaltensor._world.carriers import FIRST_TENSOR_TAG, SUMMABLE, Carrier, GpuCarrier
+from globaltensor._world.carriers import SUMMABLE, Carriers
 from globaltensor._world.errors import FINISHED
 from globaltensor._world.interface import (
     Collective,
@@ -30,12 +30,12 @@ from globaltensor._world.interface import (
     timeout_seconds,
 )
 from globaltensor._world.lockstep import LEAVE_WITHIN_S, RADIX, Lockstep, Met
-from globaltensor._world.mail import FRAME_BYTES
-from globaltensor._world.rendezvous import Seat, connect, gloo_group, nccl_group
+from globaltensor._world.mail import LETTER_FRAME_BYTES
+from globaltensor._world.rendezvous import Seat, connect
 
-_DEFAULT_DIRECT_RANKS = 4
+_DEFAULT_DIRECT_RANKS = RADIX
 # Up to this size, data rides in the exchange's header and so costs no second round trip.
-_MOST_ENCLOSED_BYTES = FRAME_BYTES * 3 // 4
+_MOST_ENCLOSED_BYTES = LETTER_FRAME_BYTES * 3 // 4
 _WAKE_WITHIN_S = 1.0
 _HOST = torch.device("cpu")
 
@@ -47,9 +47,8 @@ class ProcessWorld(World):
         self._direct_ranks = _direct_ranks()
         self._everyone = tuple(range(seat.size))
         self._pid = os.getpid()
-        # By members and GPU. A group that has failed may still hold sends, so none is reused.
-        self._carriers: dict[tuple[tuple[int, ...], torch.device | None], Carrier] = {}
-        self._lockstep = Lockstep(seat.rank, seat.size, partial(connect, seat), self._abandon)
+        self._carriers = Carriers(epoch=0)
+        self._lockstep = Lockstep(seat.rank, seat.size, partial(connect, seat), self._begin_epoch)
         # Unlike atexit, this runs in a multiprocessing worker, and not in a rank's forked child.
         multiprocessing.util.Finalize(None, self._leave, exitpriority=0)
 
@@ -76,23 +75,25 @@ class ProcessWorld(World):
         for receive in receives:
             incoming[receive.sender].append(receive.buffer)
         gpu, enclosures = _gpu_name(device), {}
-        for rank in list(outgoing) if not gpu and len(members) <= RADIX else ():
-            if sum(data.nbytes for data in outgoing[rank]) <= _MOST_ENCLOSED_BYTES:
-                enclosures[rank] = pack(outgoing.pop(rank))
+        if not gpu and len(members) <= RADIX:
+            for rank in list(outgoing):
+                if sum(data.nbytes for data in outgoing[rank]) <= _MOST_ENCLOSED_BYTES:
+                    enclosures[rank] = pack(outgoing.pop(rank))
         with self._meet(intent, members, gpu, enclosures) as met:
             for rank, packed in met.enclosures.items():
                 if packed is not None:
                     unpack(packed, incoming.pop(rank))
             by_nccl = _have_own_gpus(met, members)
-            if not (by_nccl or outgoing or incoming):
-                return
             staged = StandIns(device if by_nccl else _HOST)
-            number = {rank: at for at, rank in enumerate(members if by_nccl else ())}
-            leaving = [(number.get(r, r), staged.source(x)) for r in outgoing for x in outgoing[r]]
-            coming = [(number.get(r, r), staged.buffer(x)) for r in incoming for x in incoming[r]]
-            carrier = self._own_carrier(members, device) if by_nccl else self._world_carrier()
-            partners = members if by_nccl else outgoing.keys() | incoming.keys()
-            self._carry(lambda: carrier().batch(leaving, coming), partners, staged)
+            leaving = [(rank, staged.source(x)) for rank in outgoing for x in outgoing[rank]]
+            coming = [(rank, staged.buffer(x)) for rank in incoming for x in incoming[rank]]
+            carriers, connection = self._carriers, self._lockstep.connection()
+            if by_nccl:
+                carrier = partial(carriers.of, connection, members, device)
+                self._carry(lambda: carrier().batch(leaving, coming), members, staged)
+            elif leaving or coming:
+                batch = partial(carriers.of_world(connection).batch, leaving, coming)
+                self._carry(batch, [*outgoing, *incoming], staged)
 
     def offers(self, kind: Collective, members: tuple[int, ...], data: torch.Tensor) -> bool:
         if not _gpu_name(data.device) and len(members) <= self._direct_ranks:
@@ -112,7 +113,8 @@ class ProcessWorld(World):
             by_nccl = _have_own_gpus(met, members)
             staged = StandIns(device if by_nccl else _HOST)
             sources, buffers = list(map(staged.source, inputs)), list(map(staged.buffer, outputs))
-            carrier = self._own_carrier(members, device if by_nccl else None)
+            gpu = device if by_nccl else None
+            carrier = partial(self._carriers.of, self._lockstep.connection(), members, gpu)
             self._carry(lambda: carrier().collective(kind, sources, buffers), members, staged)
 
     def _meet(
@@ -138,38 +140,15 @@ class ProcessWorld(World):
         self._lockstep.carry(run, set(partners) - {self.rank})
         staged.fill_buffers()
 
-    def _world_carrier(self) -> Callable[[], Carrier]:
-        # A tag for each epoch keeps what an abandoned exchange left behind from ever matching.
-        tag = FIRST_TENSOR_TAG + self._lockstep.epoch
-        return partial(Carrier, self._lockstep.connection().group, tag)
-
-    def _own_carrier(
-        self, members: tuple[int, ...], gpu: torch.device | None
-    ) -> Callable[[], Carrier]:
-        """Return a function that gives the members' own group. All of them make the first call."""
-        carriers, epoch = self._carriers, self._lockstep.epoch
-
-        def carrier() -> Carrier:
-            if (key := (members, gpu)) not in carriers:
-                place = self._lockstep.connection().store, f"{epoch}", members, self.rank
-                carriers[key] = (
-                    GpuCarrier(nccl_group(*place, gpu)) if gpu else Carrier(gloo_group(*place))
-                )
-            return carriers[key]
-
-        return carrier
-
-    def _abandon(self) -> None:
-        carriers, self._carriers = self._carriers, {}
-        for carrier in list(carriers.values()):
-            background.in_background(carrier.abort, "aborting a group")
+    def _begin_epoch(self, epoch: int) -> None:
+        self._carriers.abort()
+        self._carriers = Carriers(epoch)
 
     def _leave(self) -> None:
         # The others must hear first: they may be waiting, and NCCL's shutdown waits for them.
         self._lockstep.leave(_how_this_process_ends())
-        finishing = [background.in_background(x.finish, "leaving") for x in self._carriers.values()]
-        background.join(finishing, LEAVE_WITHIN_S)
-        self._abandon()
+        self._carriers.finish(LEAVE_WITHIN_S)
+        self._carriers.abort()
         background.join_all(_WAKE_WITHIN_S)
 
 

@@ -38,7 +38,7 @@ _LAUNCHER_VARIABLES = (
 )
 
 
-def launcher_variables(rank: int, size: int) -> dict[str, str]:
+def _launcher_variables(rank: int, size: int) -> dict[str, str]:
     """Return the environment variables that torchrun would give a rank on a single machine."""
     threads = os.environ.get("OMP_NUM_THREADS", torch.get_num_threads())
     values = rank, rank, 0, size, size, "127.0.0.1", NO_PORT, threads
@@ -57,6 +57,11 @@ class LibraryState(NamedTuple):
         environment = {name: os.environ.get(name) for name in _LAUNCHER_VARIABLES}
         found = ((variable, variable.find()) for variable in variables)
         return cls(environment, variables, {each: getattr(*at) for each, at in found if at})
+
+    def at_start(self, rank: int, size: int) -> Self:
+        """Return the state of a new rank, given that of the program which starts it."""
+        values = {variable: variable.first_value(value) for variable, value in self.values.items()}
+        return self._replace(environment=_launcher_variables(rank, size), values=values)
 
     def restore(self) -> None:
         for name, text in self.environment.items():

@@ -1,15 +1,21 @@
 """``simulate``: a world of ranks inside this process."""
 
 import operator
+import sys
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar, cast
+
+import torch
 
 from globaltensor._naming import public
 from globaltensor._world import current
-from globaltensor._world.baton import Simulation
+from globaltensor._world.baton import Awaited, Rank, Simulation, Wait
+from globaltensor._world.interface import Intent, Note, Receive, Send
 from globaltensor._world.torch_distributed import patches
 
 Result = TypeVar("Result")
@@ -36,5 +42,72 @@ def simulate(fn: Callable[[], Result], world_size: int = 2) -> list[Result]:
                 )
             stack.callback(_outermost.release)
             stack.enter_context(patches.applied())
+        stack.callback(patches.register_groups)
         program = partial(patches.run_as_rank, fn)
-        return Simulation(program, operator.index(world_size), patches.OWN_VARIABLES).run()
+        return Simulation(
+            program, operator.index(world_size), _SimulatedRank, patches.OWN_VARIABLES
+        ).run()
+
+
+@dataclass(eq=False)
+class _Meeting(Awaited):
+    brought: dict[int, Any] = field(default_factory=dict)
+    result: Any = None
+
+
+class _SimulatedRank(Rank):
+    def resume(self) -> None:
+        super().resume()
+        patches.register_groups()
+
+    def transfer(
+        self,
+        intent: Intent,
+        members: tuple[int, ...],
+        device: torch.device,
+        sends: Iterable[Send],
+        receives: Iterable[Receive],
+    ) -> None:
+        self._meet(intent, members, (self.rank, sends, receives), _deliver)
+
+    def share(
+        self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
+    ) -> tuple[Note, ...]:
+        return self._meet(intent, members or self.simulation.everyone, note, tuple)
+
+    def _meet(
+        self,
+        intent: Intent,
+        members: tuple[int, ...],
+        brought: Any,
+        combine: Callable[[list[Any]], Result],
+    ) -> Result:
+        """Pause until every member has come with the same intent. The last one combines."""
+        self.check_turn(intent)
+        self.simulation.catch_up()
+        simulation, key = self.simulation, (intent, members)
+        meeting: _Meeting = simulation.unmatched.setdefault(key, _Meeting())
+        if is_last := len(meeting.brought) + 1 == len(members):
+            meeting.result = combine([meeting.brought.get(member, brought) for member in members])
+        meeting.brought[self.rank] = brought
+        meeting.waiters.append(self.rank)
+        if is_last:
+            meeting.brought.clear()
+            simulation.end(simulation.unmatched.pop(key))
+        # The last member pauses too, so that the lowest one goes on first.
+        simulation.pause(self, Wait(meeting, intent, sys._getframe(1)))
+        self.wait(meeting, intent)
+        return cast(Result, meeting.result)
+
+
+def _deliver(parcels: list[tuple[int, Iterable[Send], Iterable[Receive]]]) -> None:
+    """Every member is paused, so data can go straight from its source to its destination."""
+    sent: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+    with torch.inference_mode():  # a buffer may come from a rank that is in that mode
+        for sender, sends, _ in parcels:
+            for send in sends:
+                for receiver in send.receivers:
+                    sent[sender, receiver].append(send.data)
+        for receiver, _, receives in parcels:
+            for receive in receives:
+                receive.buffer.copy_(sent[receive.sender, receiver].pop(0))

@@ -25,9 +25,19 @@ def plain(tensor: Any) -> torch.Tensor:
     return tensor  # type: ignore[no-any-return]
 
 
+def listed(tensors: Any) -> Tensors:
+    """A group's methods take a tensor alone, in a list, or in a list within a list."""
+    tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+    return tensors[0] if tensors and isinstance(tensors[0], list | tuple) else tensors  # type: ignore[no-any-return]
+
+
+def unusual_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return () if tensor.is_sparse or tensor.is_contiguous() else tensor.stride()
+
+
 def in_place(tensors: torch.Tensor | Tensors) -> Tensors:
     """A backend takes each for one block of memory, and gloo overwrites what lies in between."""
-    tensors = list(map(plain, [tensors] if isinstance(tensors, torch.Tensor) else tensors))
+    tensors = list(map(plain, listed(tensors)))
     for tensor in tensors:
         if not tensor.is_sparse:
             contiguous(tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)))
@@ -43,12 +53,12 @@ def contiguous(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def one_each(tensors: Tensors, size: int) -> Tensors:
-    if len(tensors) != size:
+def one_each(tensors: Any, size: int) -> Tensors:
+    if len(tensors := listed(tensors)) != size:
         raise ValueError(
             f"The list needs one tensor for each of the group's {size} ranks, not {len(tensors)}."
         )
-    return tensors
+    return list(tensors)
 
 
 def parts(tensor: torch.Tensor, size: int) -> Tensors:
@@ -67,14 +77,15 @@ def rows(tensor: torch.Tensor, counts: Sequence[int], size: int) -> Tensors:
     return list(tensor.detach().split(cuts))
 
 
-def operation_in(opts: Any) -> Any:
+def operation_in(opts: Any, op: Any) -> Any:
     """A group's methods take options, or only the ``ReduceOp`` or the root, or neither."""
-    operation = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+    given = [getattr(opts, "reduceOp", None), op, None if isinstance(opts, int) else opts]
+    operation = next((each for each in given if each is not None), dist.ReduceOp.SUM)
     return operation if hasattr(operation, "op") else dist.ReduceOp(operation)
 
 
-def root_in(opts: Any) -> int:
-    return getattr(opts, "rootRank", opts) or 0
+def root_in(opts: Any, root: int) -> int:
+    return getattr(opts, "rootRank", root if opts is None else opts)
 
 
 def name_of_call(frame: FrameType | None) -> str:
@@ -90,14 +101,16 @@ def name_of_call(frame: FrameType | None) -> str:
 
 
 def in_words(inputs: Tensors, outputs: Tensors) -> str:
-    given, filled = _listed(inputs), _listed(outputs)
+    given, filled = _named(inputs), _named(outputs)
     if given and filled and given != filled:
         return f"of {given} into {filled}"
     return f"of {given or filled}" if given or filled else ""
 
 
-def _listed(tensors: Tensors) -> str:
+def _named(tensors: Tensors) -> str:
     names = [type_name(tensor) for tensor in tensors]
+    if len(names) == 1 and (strides := unusual_strides(tensors[0])):
+        return f"{names[0]} with strides {strides}"
     if len(names) <= 1:
         return "".join(names)
     if len(set(names)) == 1:

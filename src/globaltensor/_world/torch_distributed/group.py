@@ -1,6 +1,7 @@
 """A ``ProcessGroup`` of simulated ranks. Torch calls these methods, from Python and from C++."""
 
 import sys
+import threading
 from collections.abc import Sequence
 from functools import partialmethod
 from typing import Any
@@ -17,6 +18,7 @@ from globaltensor._world.torch_distributed.arguments import (
     contiguous,
     in_place,
     in_words,
+    listed,
     name_of_call,
     one_each,
     operation_in,
@@ -41,25 +43,27 @@ class SimulatedGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._place = members.index(rank.rank)
         super().__init__(self._place, len(members))
         self._rank, self._members, self._store, self._config = rank, members, store, config
+        self._is_nccl = config == "cuda:nccl"
         self._name, self._about = name, about or "undefined"
         is_default = about == "default_pg"
         self._where = "" if is_default else f"in group {name} of {name_ranks(members)}"
         # Nothing waits for this, as the rank may hold a lock. A later wait shows who is absent.
         self._collective("init_process_group" if is_default else "new_group", None)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        return Work.of_all([self._reduce("all-reduce", [x], [x], opts) for x in in_place(tensors)])
+    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
+        works = [self._reduce("all-reduce", [x], [x], opts, op) for x in in_place(tensors)]
+        return Work.of_all(works)
 
-    def reduce(self, tensors: Any, opts: Any) -> Work:
-        (tensor,), root = in_place(tensors), root_in(opts)
-        return self._reduce("reduce", [tensor], [tensor] * (root == self._place), opts, root)
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, root: int = 0) -> Work:
+        (tensor,), root = in_place(tensors), root_in(opts, root)
+        return self._reduce("reduce", [tensor], [tensor] * (root == self._place), opts, op, root)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        (tensor,), root = in_place(tensors), root_in(opts)
+    def broadcast(self, tensors: Any, opts: Any = None, root: int = 0) -> Work:
+        (tensor,), root = in_place(tensors), root_in(opts, root)
         return self._collective("broadcast", opts, [tensor] * (root == self._place), [tensor], root)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        return self._collective("all-gather", opts, inputs, one_each(outputs[0], self.size()))
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        return self._collective("all-gather", opts, listed(inputs), one_each(outputs, self.size()))
 
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
@@ -70,16 +74,19 @@ class SimulatedGroup(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Work:
         return self.allgather([parts(output, self.size())], [input], opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        gathered = one_each(outputs[0], self.size()) if outputs else []
-        return self._collective("gather", opts, inputs, gathered, root_in(opts))
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None, root: int = 0) -> Work:
+        root = root_in(opts, root)
+        gathered = one_each(outputs, self.size()) if root == self._place else []
+        return self._collective("gather", opts, listed(inputs), gathered, root)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        given = one_each(inputs[0], self.size()) if inputs else []
-        return self._collective("scatter", opts, given, in_place(outputs), root_in(opts))
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, root: int = 0) -> Work:
+        root = root_in(opts, root)
+        given = one_each(inputs, self.size()) if root == self._place else []
+        return self._collective("scatter", opts, given, in_place(outputs), root)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
-        return self._reduce("reduce-scatter", one_each(inputs[0], self.size()), outputs, opts)
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, op: Any = None) -> Work:
+        terms = one_each(inputs, self.size())
+        return self._reduce("reduce-scatter", terms, listed(outputs), opts, op)
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Work:
         return self.reduce_scatter([output], [parts(input, self.size())], opts)
@@ -131,8 +138,7 @@ class SimulatedGroup(dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def rank(self) -> int:
-        if self._rank.size > 1:
-            check_not_importing()
+        check_not_importing(spares_libraries=True)
         return self._place
 
     def name(self) -> str:
@@ -152,17 +158,26 @@ class SimulatedGroup(dist.ProcessGroup):  # type: ignore[misc]
     def get_group_store(self) -> Any:
         return self._store
 
+    def _get_backend(self, device: torch.device) -> "SimulatedGroup":
+        return self
+
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
 
     def _channel(self, receiver: int, tag: int) -> tuple[Any, ...]:
-        return self._name, self._members, receiver, 0 if self._config == "cuda:nccl" else tag
+        return self._name, self._members, receiver, 0 if self._is_nccl else tag
 
     def _reduce(
-        self, kind: str, inputs: Tensors, outputs: Tensors, opts: Any, root: int | None = None
+        self,
+        kind: str,
+        inputs: Tensors,
+        outputs: Tensors,
+        opts: Any,
+        op: Any,
+        root: int | None = None,
     ) -> Work:
-        operation = operation_in(opts)
+        operation = operation_in(opts, op)
         check_operation(operation, inputs[0].dtype)
         return self._collective(kind, opts, inputs, outputs, root, operation)
 
@@ -191,6 +206,11 @@ class SimulatedGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Call:
         name = name_of_call(sys._getframe()) or kind.replace("-", "_")
         self._rank.check_turn(name)
+        if threading.current_thread() is not self._rank.thread:
+            raise RuntimeError(
+                f"{name} was called from a thread that a simulated rank has started, but ranks "
+                "take turns, and their threads cannot. Use --backend processes."
+            )
         if peer is not None and peer not in range(self.size()):
             raise ValueError(f"{name} names rank {peer}, but its group has {self.size()} ranks.")
         inputs, outputs = list(map(plain, inputs)), list(map(plain, outputs))
@@ -207,6 +227,7 @@ class SimulatedGroup(dist.ProcessGroup):  # type: ignore[misc]
             outputs=outputs,
             operation=operation,
             peer=peer,
+            is_nccl=self._is_nccl,
             counters=[
                 observer.before_call(kind, name, self._members, inputs, outputs)
                 for observer in (self._rank.observers if inputs or outputs else ())

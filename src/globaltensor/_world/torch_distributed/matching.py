@@ -5,7 +5,7 @@ each rank starts them. What would hang there, or corrupt data, is an error on ea
 Data moves as late as it can, so a program that does not wait for a call never gets away with it.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,8 +15,16 @@ import torch
 
 from globaltensor._torch_private import without_torch_function
 from globaltensor._world.baton import Awaited, Rank
-from globaltensor._world.errors import Waiting, describe, out_of_step, per_rank
+from globaltensor._world.errors import (
+    Waiting,
+    describe,
+    name_ranks,
+    out_of_step,
+    per_rank,
+    type_name,
+)
 from globaltensor._world.interface import Intent
+from globaltensor._world.torch_distributed.arguments import unusual_strides
 from globaltensor._world.torch_distributed.routes import carry_out, routes
 
 
@@ -37,10 +45,15 @@ class Call(Awaited):
     counters: Sequence[Callable[[int], None]] = ()
     is_async: bool = True
     inputs_at_start: Sequence[torch.Tensor] = ()
-    deadlocks_before: int = 0
+    # NCCL runs a group's calls in order, and keeps a send going by itself. gloo does neither.
+    is_nccl: bool = False
+    is_dropped: bool = False
 
     def terms(self) -> Hashable:
-        return self.kind, self.peer, self.operation and self.operation.op
+        # A backend works on memory, so a tensor that is written in place must lie in it alike.
+        is_in_place = self.kind in ("all-reduce", "reduce", "broadcast")
+        strides = is_in_place and unusual_strides((*self.inputs, *self.outputs)[0])
+        return self.kind, self.peer, self.operation and self.operation.op, strides
 
     def wait(self) -> None:
         try:
@@ -52,7 +65,6 @@ class Call(Awaited):
 def start_collective(group: Hashable, size: int, place: int, call: Call) -> None:
     simulation = call.rank.simulation
     _begin(call)
-    _unheard(call.rank)[call] = None
     queues: dict[int, deque[Call]] = simulation.unmatched.setdefault(group, {})
     queues.setdefault(place, deque()).append(call)
     if len(queues) == size:
@@ -78,28 +90,27 @@ def start_send_or_receive(channel: Hashable, sender: int | None, call: Call) -> 
 def finish_calls(rank: Rank) -> None:
     """Wait for the calls that a rank has started and left, so that a mismatch is not lost."""
     rank.simulation.catch_up()
-    unheard = _unheard(rank)
-    while unheard:
-        call = next(iter(unheard))
-        # A deadlock, of which the rank has heard, drops the calls that were under way.
-        if call.is_over or call.deadlocks_before == rank.simulation.deadlocks:
-            call.wait()
-        unheard.pop(call, None)
+    while unheard := _unheard(rank):
+        next(iter(unheard)).wait()
 
 
 def _unheard(rank: Rank) -> dict[Call, None]:
     """Return the rank's calls that may fail or have failed, and for which it has not waited."""
-    return rank.simulation.shared(_unheard_by_rank)[rank.rank]
-
-
-def _unheard_by_rank() -> dict[int, dict[Call, None]]:
-    return defaultdict(dict)
+    return rank.simulation.unmatched.setdefault(rank, {})  # type: ignore[no-any-return]
 
 
 def _begin(call: Call) -> None:
-    call.deadlocks_before = call.rank.simulation.deadlocks
+    unheard = _unheard(call.rank)
     with without_torch_function():
-        call.inputs_at_start = [_bytes_of(x).clone() for x in call.inputs if call.is_async]
+        if call.is_async and not (call.is_nccl and any(_feeds(x, call) for x in unheard)):
+            call.inputs_at_start = [_bytes_of(x).clone() for x in call.inputs]
+    if call.kind != "recv":  # one that stands ready for a message that never comes does no harm
+        unheard[call] = None
+
+
+def _feeds(earlier: Call, later: Call) -> bool:
+    memory = {x.untyped_storage() for x in earlier.outputs if not x.is_sparse}
+    return any(x.untyped_storage() in memory for x in later.inputs if not x.is_sparse)
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -134,16 +145,25 @@ def _run(calls: Sequence[Call]) -> str:
     if calls[0].kind != "send" and len({call.terms() for call in calls}) > 1:
         return out_of_step(_doing(calls))
     found = list(routes(calls[0].kind, [x.inputs for x in calls], [x.outputs for x in calls]))
-    if not all(route.fits() for route in found):
-        way_out = "What one rank sends must have the shape and dtype in which another receives it."
+    if misfit := next((route for route in found if not route.fits()), None):
+        sources, targets = (
+            ", ".join(dict.fromkeys(map(type_name, side.values()))) for side in misfit
+        )
+        senders = name_ranks(calls[at].rank.rank for at in misfit.sources)
+        receivers = name_ranks(calls[at].rank.rank for at in misfit.targets)
+        way_out = (
+            f"The {sources} of {senders} would go into the {targets} of {receivers}. "
+            "These must have the same shape and dtype."
+        )
         return per_rank("The ranks are out of step.", describe(_doing(calls)), way_out)
     for call in calls:
+        if call.is_dropped and not call.is_nccl:
+            rule = f"Rank {call.rank.rank} did not keep the result of its call, so gloo would hang."
+            return per_rank(rule, describe(_doing(calls)), "Keep it, and call wait() on it.")
         if not all(map(torch.equal, call.inputs_at_start, map(_bytes_of, call.inputs))):
-            return per_rank(
-                f"Rank {call.rank.rank} changed a tensor while it was being sent.",
-                describe(_doing(calls)),
-                "Call wait() on the result of the call before you write to its tensors.",
-            )
+            rule = f"Rank {call.rank.rank} changed a tensor while it was being sent."
+            way_out = "Call wait() on the result of the call before you write to its tensors."
+            return per_rank(rule, describe(_doing(calls)), way_out)
     carry_out(found, [call.operation for call in calls])
     sent = sum(route.bytes_sent() for route in found)
     for call in calls:

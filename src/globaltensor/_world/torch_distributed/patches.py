@@ -6,7 +6,9 @@ processes through sockets. Here each rank gets its own variables, and groups tha
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -14,7 +16,7 @@ import torch
 from torch.distributed import device_mesh, distributed_c10d
 
 from globaltensor._world.baton import calling_rank
-from globaltensor._world.current import check_not_importing
+from globaltensor._world.current import check_not_importing, innermost_import
 from globaltensor._world.rank_state import Variable
 from globaltensor._world.torch_distributed.group import SimulatedGroup
 from globaltensor._world.torch_distributed.matching import finish_calls
@@ -26,10 +28,13 @@ c10d: Any = distributed_c10d
 _native: Any = torch._C._distributed_c10d
 _make_torch_group, _make_tcp_store = c10d._new_process_group_helper, _native.TCPStore.__init__
 _get_variable = type(os.environ).__getitem__
+_submit = ThreadPoolExecutor.submit
+_WORLD = c10d._WorldMeta.WORLD
 _TABLES = "_pg_map _pg_names _pg_group_ranks _pg_backend_config _tags_to_pg _pg_to_tag"
 
 OWN_VARIABLES = (
     Variable("sys", "excepthook", lambda hook: hook),  # init_process_group replaces it
+    Variable("builtins", "print", lambda function: function),  # scripts silence all ranks but one
     *(Variable(c10d.__name__, name, lambda _: {}) for name in _TABLES.split()),
     Variable(c10d.__name__, "_world", lambda _: c10d._World()),
     Variable(c10d.__name__, "_group_count", lambda _: 0),
@@ -65,22 +70,29 @@ def applied() -> Iterator[None]:
         # DTensor caches a rank's share of a tensor by its mesh, so ranks need unequal meshes.
         replace(device_mesh.DeviceMesh, "_thread_id", property(_rank_of_mesh, _store_thread_id))
         replace(type(os.environ), "__getitem__", _read_environment)
-        # The registry that finds a group by its name becomes one for each thread.
-        _native._set_thread_isolation_mode(True)
-        stack.callback(_native._set_thread_isolation_mode, False)
+        replace(c10d._WorldMeta, "WORLD", _WORLD.getter(_default_group))
+        replace(ThreadPoolExecutor, "submit", _submit_or_save_at_once)
+        # Compiled code is shared, and would keep the rank of the first to run it.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        elif "TORCHDYNAMO_DISABLE" not in os.environ:  # importing it would take seconds
+            os.environ["TORCHDYNAMO_DISABLE"] = "1"
+            stack.callback(os.environ.pop, "TORCHDYNAMO_DISABLE", None)
         stack.callback(c10d._update_default_pg, c10d._world.default_pg)
         yield
 
 
+def register_groups() -> None:
+    """Make torch's C++ find by name the groups that its Python has now."""
+    _native._unregister_all_process_groups()
+    for group, name in c10d._world.pg_names.items():
+        _native._register_process_group(name, group)
+
+
 def run_as_rank(fn: Callable[[], Result]) -> Result:
-    rank = calling_rank()
-    try:
-        result = fn()
-        finish_calls(rank)
-        return result
-    finally:
-        if not rank.is_over:  # or the registry is the process's again
-            _native._unregister_all_process_groups()
+    result = fn()
+    finish_calls(calling_rank())
+    return result
 
 
 def _rendezvous(url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[tuple[Any, ...]]:
@@ -108,7 +120,6 @@ def _new_group(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
     store = c10d.PrefixStore(f"{name}/", store)
     config = c10d.BackendConfig(backend)
     group = SimulatedGroup(own, members, name, call["group_desc"], store, str(config))
-    group.bound_device_id = call.get("device_id")
     tags = {"pg_tag": f"user:{tag}"} if tag else {"add_to_default_tag": True}
     c10d._register_pg_in_world(group, backend, store, name, str(config), **tags)
     return group, store
@@ -133,5 +144,20 @@ def _store_thread_id(mesh: Any, value: int | None) -> None:
 
 def _read_environment(environment: Any, name: str) -> Any:
     if name in ("RANK", "LOCAL_RANK"):
-        check_not_importing(only_if_named=name)
+        check_not_importing(name, spares_libraries=True)
     return _get_variable(environment, name)
+
+
+def _default_group(owner: type) -> Any:
+    """A module may keep this as the default of an argument. None means each rank's own."""
+    is_in_function = sys._getframe(1).f_code.co_flags & inspect.CO_NEWLOCALS
+    return _WORLD.fget(owner) if is_in_function or not innermost_import() else None
+
+
+def _submit_or_save_at_once(pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    """``checkpoint.async_save`` would communicate from a thread, beside its rank."""
+    if getattr(job, "__module__", "") != "torch.distributed.checkpoint._async_thread_executor":
+        return _submit(pool, job, *args, **kwargs)
+    saved: Future[Any] = Future()
+    saved.set_result(job(*args, **kwargs))
+    return saved

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 # Each rank's tensors, by its place in the group.
-Tensors = Sequence[Sequence[torch.Tensor]]
+ByRank = Sequence[Sequence[torch.Tensor]]
 
 
 class Route(NamedTuple):
@@ -30,10 +30,10 @@ class Route(NamedTuple):
         return (len(self.sources) + len(self.targets) - 1 - stays) * data.numel() * data.itemsize
 
 
-def routes(kind: str, inputs: Tensors, outputs: Tensors) -> Iterator[Route]:
+def routes(kind: str, inputs: ByRank, outputs: ByRank) -> Iterator[Route]:
     """A rank that gives or gets nothing, as most do in a call with a root, has no such tensors."""
 
-    def column(tensors: Tensors, at: int) -> dict[int, torch.Tensor]:
+    def column(tensors: ByRank, at: int) -> dict[int, torch.Tensor]:
         return {rank: own[at] for rank, own in enumerate(tensors) if own}
 
     ranks = range(len(inputs))

@@ -15,6 +15,10 @@ class Work(dist.Work):  # type: ignore[misc]
         super().__init__()
         self.calls = calls
 
+    def __del__(self) -> None:
+        for call in self.calls:
+            call.is_dropped = call.kind in ("send", "recv")
+
     @classmethod
     def of_all(cls, works: Sequence["Work"]) -> "Work":
         return cls(*(call for work in works for call in work.calls))
