@@ -1,7 +1,8 @@
 """A stand-in for NCCL on gloo, with which CPU tensors take the way of those on GPUs.
 
 It has NCCL's awkward sides: no tags, sends that only a batch can overlap, a ``wait`` that does not
-wait, no news of a peer's death, few dtypes, and a ``shutdown`` that needs every rank.
+wait, no news of a peer's death, few dtypes, a ``shutdown`` that needs every rank, and an ``abort``
+that crashes after it.
 """
 
 import contextlib
@@ -86,6 +87,7 @@ class FakeNccl:
 
     def shutdown(self):
         self._launch("shutdown", lambda: [self._gloo.barrier()]).thread.join()
+        self.abort = os.abort
 
     def abort(self):
         calls["abort"] += 1

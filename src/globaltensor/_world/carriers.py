@@ -77,6 +77,7 @@ class GpuCarrier(Carrier):
     def __init__(self, group: Group, members: Sequence[int]) -> None:
         super().__init__(group, members)
         self._aborted = threading.Event()
+        self._is_shutting_down = False
 
     def batch(self, sends: Parcels, receives: Parcels) -> None:
         # Started one by one, two ranks' sends would each wait for a receive that is queued behind.
@@ -84,11 +85,13 @@ class GpuCarrier(Carrier):
             self._wait(in_one_batch(self._group, lambda: self._start(sends, receives)))
 
     def finish(self) -> None:
+        self._is_shutting_down = True
         self._group.shutdown()
 
     def abort(self) -> None:
         self._aborted.set()
-        self._group.abort()
+        if not self._is_shutting_down:  # which frees what an abort would use
+            self._group.abort()
 
     def _reduce_scatter(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         self._wait(self._group.reduce_scatter(outputs, [inputs]))
