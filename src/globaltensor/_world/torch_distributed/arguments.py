@@ -28,7 +28,7 @@ def plain(tensor: Any) -> torch.Tensor:
 def listed(tensors: Any) -> Tensors:
     """A group's methods take a tensor alone, in a list, or in a list within a list."""
     tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
-    return tensors[0] if tensors and isinstance(tensors[0], list | tuple) else tensors  # type: ignore[no-any-return]
+    return tensors[0] if tensors and isinstance(tensors[0], list | tuple) else tensors
 
 
 def unusual_strides(tensor: torch.Tensor) -> tuple[int, ...]:
