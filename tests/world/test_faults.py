@@ -25,6 +25,7 @@ from backends import (
 
 import globaltensor as flow
 from globaltensor import OutOfStepError
+from globaltensor._boxing import executor
 from globaltensor._world import lockstep
 from globaltensor._world.carriers import Carrier
 from globaltensor._world.current import current_world
@@ -230,15 +231,16 @@ def test_different_seeds_give_the_numbers_of_rank_0(run):
     assert run(draw_with_different_seeds, 3) == [expected] * 3
 
 
-def last_rank_is_killed_while_it_sends():
-    def die(carrier, work):
-        time.sleep(0.002)
-        os.kill(os.getpid(), signal.SIGKILL)
+def die_soon(*_):
+    time.sleep(0.002)
+    os.kill(os.getpid(), signal.SIGKILL)
 
+
+def last_rank_is_killed_while_it_sends():
     everyone = flow.placement.all("cpu")
     x, small = flow.ones(3, 1 << 22, placement=everyone, sbp=S(0)), split(ranks=[0, 1])
     if is_last():
-        Carrier._wait = die
+        Carrier._wait = die_soon
     with pytest.raises(OutOfStepError, match="rank 2: has died"):
         x.to_global(sbp=B)
     return small.to_global(sbp=B).to_local().tolist()
@@ -248,6 +250,22 @@ def last_rank_is_killed_while_it_sends():
 def test_rank_killed_during_a_large_transfer_leaves_the_others_working(run):
     *others, last = run(last_rank_is_killed_while_it_sends, 3)
     assert last.args == (-signal.SIGKILL,)
+    assert results(others) == [X.tolist()] * 2
+
+
+def last_rank_is_killed_while_others_send():
+    executor._SLICE_BYTES = 1 << 30  # so rank 1 is in the middle of a message to rank 0
+    x = flow.ones(2, 1 << 25, placement=flow.placement("cpu", [2, 1]), sbp=S(0))
+    small = split(ranks=[0, 1])
+    if is_last():
+        Carrier.batch = die_soon
+    with pytest.raises(OutOfStepError, match="rank 2: has died"):
+        x.to_global(flow.placement.all("cpu"), B)
+    return small.to_global(sbp=B).to_local().tolist()
+
+
+def test_failed_transfer_does_not_block_the_connections_of_living_ranks():
+    *others, _ = processes(last_rank_is_killed_while_others_send, 3)
     assert results(others) == [X.tolist()] * 2
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, MutableSequence, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -32,8 +33,14 @@ class Carrier:
         self._group, self._place_of, self._tag = group, members.index, tag
 
     def batch(self, sends: Parcels, receives: Parcels) -> None:
-        for work in self._start(sends, receives):
-            self._wait(work)
+        works: deque[Any] = deque()
+        try:
+            works += self._start(sends, receives)
+            while works:
+                self._wait(works.popleft())
+        except RuntimeError:
+            see_through(works)  # one peer has failed, but the others' connections are still needed
+            raise
 
     def collective(
         self, kind: Collective, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
@@ -55,10 +62,11 @@ class Carrier:
         """End the calls that are under way, without the help of the other ranks."""
         disconnect(self._group)
 
-    def _start(self, sends: Parcels, receives: Parcels) -> list[Any]:
-        group, place, tag = self._group, self._place_of, self._tag
-        works = [group.recv(_as_bytes([buffer]), place(peer), tag) for peer, buffer in receives]
-        return works + [group.send(_as_bytes([data]), place(peer), tag) for peer, data in sends]
+    def _start(self, sends: Parcels, receives: Parcels) -> Iterator[Any]:
+        for peer, buffer in receives:
+            yield self._group.recv(_as_bytes([buffer]), self._place_of(peer), self._tag)
+        for peer, data in sends:
+            yield self._group.send(_as_bytes([data]), self._place_of(peer), self._tag)
 
     def _reduce_scatter(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         # gloo's own is an all-reduce of everything, which sends twice as much.
@@ -82,7 +90,7 @@ class GpuCarrier(Carrier):
     def batch(self, sends: Parcels, receives: Parcels) -> None:
         # Started one by one, two ranks' sends would each wait for a receive that is queued behind.
         if sends or receives:
-            self._wait(in_one_batch(self._group, lambda: self._start(sends, receives)))
+            self._wait(in_one_batch(self._group, lambda: list(self._start(sends, receives))))
 
     def finish(self) -> None:
         self._is_shutting_down = True
@@ -136,6 +144,20 @@ class Carriers:
         self._is_aborted = True
         for carrier in list(self._made.values()):
             in_background(carrier.abort, "aborting a group")
+
+
+def see_through(works: MutableSequence[Any]) -> threading.Thread:
+    """Keep each handle until its transfer has ended.
+
+    gloo stops a transfer whose handle is dropped, and half a message blocks its connection.
+    """
+
+    def wait_for_all() -> None:
+        while works:
+            with contextlib.suppress(RuntimeError):
+                works.pop().wait()
+
+    return in_background(wait_for_all, "finishing transfers")
 
 
 def disconnect(group: Group) -> None:

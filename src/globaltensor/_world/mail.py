@@ -20,7 +20,7 @@ import torch
 
 from globaltensor._torch_private import hidden_from_profiler
 from globaltensor._world.background import in_background, join
-from globaltensor._world.carriers import LETTER_TAG, NOTICE_TAG, disconnect
+from globaltensor._world.carriers import LETTER_TAG, NOTICE_TAG, disconnect, see_through
 from globaltensor._world.rendezvous import Group
 
 Frame = npt.NDArray[np.uint8]
@@ -45,7 +45,7 @@ class Mail:
     def __init__(self, group: Group, deliver: Callable[[int, object], None]) -> None:
         self._group, self._deliver = group, deliver
         self._heard: set[int] = set()
-        # These three are by peer and tag. gloo drops a send whose handle is not kept to its end.
+        # These three are by peer and tag.
         self._unconfirmed: dict[tuple[int, int], list[Any]] = defaultdict(list)
         self._confirming: dict[tuple[int, int], threading.Thread] = {}
         self._unfinished: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
@@ -103,13 +103,8 @@ class Mail:
         return len(starts)
 
     def _confirm(self, key: tuple[int, int]) -> threading.Thread:
-        def wait_for_all() -> None:
-            with contextlib.suppress(RuntimeError):
-                while sends:
-                    sends.pop().wait()
-
         sends, self._unconfirmed[key] = self._unconfirmed[key], []
-        return in_background(wait_for_all, f"sending to rank {key[0]}")
+        return see_through(sends)
 
     def _receive_letters(self, peer: int) -> None:
         frames = np.zeros((_STANDING_RECEIVES, LETTER_FRAME_BYTES), np.uint8)
