@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -212,6 +213,23 @@ def test_sleeping_or_waiting_for_a_thread_of_ones_own_is_no_error():
         return total()
 
     assert flow.simulate(program) == [2, 2]
+
+
+def test_rank_gets_time_to_wake_after_its_own_thread_has_ended(monkeypatch):
+    def verdict_at(seconds):
+        monkeypatch.setattr(watchdog, "time", Mock(monotonic=lambda: seconds, process_time=float))
+        return dog.verdict(0, position, ours)
+
+    monkeypatch.setattr(watchdog, "_acquires_lock", lambda position: True)
+    dog, position = watchdog.Watchdog(), watchdog.position_of(threading.current_thread())
+    ours, helper = threading.enumerate(), threading.Timer(60, print)
+    helper.start()
+    while_it_runs = [verdict_at(0), verdict_at(10)]
+    helper.cancel()
+    helper.join()
+    assert while_it_runs == [None, None]
+    assert verdict_at(11) is None
+    assert "Python lock" in verdict_at(20)[0]
 
 
 def test_watching_a_slow_rank_keeps_none_of_its_tensors_alive():

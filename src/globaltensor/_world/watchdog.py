@@ -44,13 +44,14 @@ class Watchdog:
         now = time.monotonic()
         if turn != self._turn:
             self._turn, self._turn_began, self._position = turn, now, None
-        if position != self._position:
+        # A thread of the rank's own may release the lock, and end before the rank has woken.
+        helpers = set(threading.enumerate()) - self._background - set(ours)
+        if position != self._position or helpers:
             self._position = position
             self._still_since, self._processor_time = now, time.process_time()
         still = now - self._still_since
         idle = time.process_time() - self._processor_time < _IDLE_PROCESSOR_SHARE * still
-        helpers = set(threading.enumerate()) - self._background - set(ours)
-        if still > _LOCK_PATIENCE_S and idle and not helpers and _acquires_lock(position):
+        if still > _LOCK_PATIENCE_S and idle and _acquires_lock(position):
             return (
                 "is blocked on a Python lock that only a paused rank could release",
                 "Simulated ranks take turns, so they cannot wait for each other on a lock. "
