@@ -121,7 +121,8 @@ class Mail:
         nap = _LONGEST_NAP_S
         while not self._closed.wait(nap):
             nap = min(2 * nap, _LONGEST_NAP_S)
-            for peer in frames[:, 0].nonzero()[0].tolist():
+            marks = frames[:, 0].copy()  # nonzero() raises if a frame arrives while it looks
+            for peer in marks.nonzero()[0].tolist():
                 self._take(peer, NOTICE_TAG, frames[peer], posted[peer])
                 posted[peer], nap = self._post(peer, NOTICE_TAG, frames[peer]), _SHORTEST_NAP_S
 
