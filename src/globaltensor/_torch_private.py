@@ -107,6 +107,12 @@ def is_composite(op: Operator) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
 
 
+def counts_own_writes(op: Operator) -> bool:
+    """Return whether autograd learns of the operator's writes only from inside its kernel."""
+    counted = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
+    return not counted and (op.namespace != "aten" or schema(op).name.startswith("_foreach_"))
+
+
 def run_composite(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 

@@ -15,7 +15,13 @@ from globaltensor._rules.rule import Rule
 from globaltensor._state import fingerprints
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import Wrapper, refuse_foreign
-from globaltensor._torch_private import Operator, applying_lazy_bits, without_torch_function
+from globaltensor._torch_private import (
+    Operator,
+    applying_lazy_bits,
+    counts_own_writes,
+    without_torch_function,
+)
+from globaltensor._values.arguments import operands
 from globaltensor._values.layout import Layout
 from globaltensor._values.spec import Spec
 from globaltensor._world.current import current_world
@@ -151,9 +157,24 @@ def _decide(
 
 def _bind(cls: type[Wrapper], step: Step, rank: int) -> Closure:
     if step.on_world:
-        return bind_to_wholes(cls, step)
-    closure = _bind_to_handler(step) if step.handler else bind_to_pieces(cls, step, rank)
-    return applying_lazy_bits()(closure) if step.has_lazy_bits else closure
+        closure = bind_to_wholes(cls, step)
+    else:
+        closure = _bind_to_handler(step) if step.handler else bind_to_pieces(cls, step, rank)
+        closure = applying_lazy_bits()(closure) if step.has_lazy_bits else closure
+    if step.written and not step.is_restatement and counts_own_writes(step.op):
+        return _counting_writes(step, closure)
+    return closure
+
+
+def _counting_writes(step: Step, closure: Closure) -> Closure:
+    """The kernel tells autograd that it wrote the pieces, but autograd watches the wrappers."""
+
+    def count(states: list[Any], args: Any, kwargs: Any, fingerprint: int) -> Any:
+        result, tensors = closure(states, args, kwargs, fingerprint), operands(args, kwargs)
+        torch.autograd.graph.increment_version([tensors[at] for at in step.written])
+        return result
+
+    return count
 
 
 def _bind_to_handler(step: Step) -> Closure:
