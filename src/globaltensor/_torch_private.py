@@ -141,6 +141,12 @@ def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
 
 
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange all that torch knows of two tensors. Python's attributes stay where they are."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor._backward_hooks = None  # type: ignore[assignment]  # they went with the grad_fn
+
+
 def alias_versioned_with(
     data: torch.Tensor, versioned: torch.Tensor, cls: type[_Subclass]
 ) -> _Subclass:
@@ -241,6 +247,33 @@ def newest_node_number() -> int:
 def accumulated_leaf(node: Any) -> torch.Tensor | None:
     """Return the tensor whose ``grad`` this autograd node adds to, if it is such a node."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+def wrap_backward(node: Any, change: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+    """Pass the gradients through ``change`` on their way into a custom Function's backward."""
+    own = node._get_user_fn()
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if not getattr(ctx._forward_cls, "boxed_grads_call", False):
+            return own(ctx, *change(grads))
+        grads[0][:] = change(grads[0])
+        return own(ctx, *grads)
+
+    node._get_user_fn = lambda: backward
+
+
+def bypass_torch_function_for_hooks(cls: type[torch.Tensor]) -> None:
+    """Autograd resets a view's hooks while it holds a lock that most other calls would wait for."""
+
+    def get(tensor: torch.Tensor) -> Any:
+        with without_torch_function():
+            return torch.Tensor._backward_hooks.__get__(tensor)  # type: ignore[union-attr]
+
+    def set_(tensor: torch.Tensor, hooks: Any) -> None:
+        with without_torch_function():
+            torch.Tensor._backward_hooks.__set__(tensor, hooks)  # type: ignore[union-attr]
+
+    cls._backward_hooks = property(get, set_)  # type: ignore[assignment]
 
 
 def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:

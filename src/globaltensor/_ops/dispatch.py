@@ -14,11 +14,12 @@ from globaltensor._rules.notation import is_plain_factor
 from globaltensor._rules.rule import Rule
 from globaltensor._state import fingerprints
 from globaltensor._state.state import Cause, State
-from globaltensor._state.wrapper import Wrapper, refuse_foreign
+from globaltensor._state.wrapper import Wrapper, refuse_foreign, refuse_local_gradient
 from globaltensor._torch_private import (
     Operator,
     applying_lazy_bits,
     counts_own_writes,
+    in_backward,
     without_torch_function,
 )
 from globaltensor._values.arguments import operands
@@ -126,6 +127,8 @@ def _scan(
             key.append((kind, is_plain_factor(value) if _ignores_floats(op) else value))
             varying.append(fingerprints.of_number(value))
         elif isinstance(value, torch.Tensor):
+            if kind is cls._local_class and in_backward():  # from a hook on a node of torch's own
+                refuse_local_gradient()
             states.append(value)
             key.append((value.shape, value.stride(), value.dtype, value.is_conj()))
             varying.append(fingerprints.of_local(value))

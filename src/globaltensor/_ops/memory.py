@@ -9,7 +9,7 @@ from globaltensor._ops.conversions import converted
 from globaltensor._ops.deciding import makes_tensor_on_device, without_device
 from globaltensor._ops.registry import memory_operator, restates
 from globaltensor._state.state import Borrowed, Cause, State
-from globaltensor._state.wrapper import Wrapper, rebind, wrap, wrap_view
+from globaltensor._state.wrapper import Wrapper, rebind, wrap, wrap_alias, wrap_view
 from globaltensor._torch_private import Operator, schema, set_lazy_bits
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, replicated
@@ -130,7 +130,7 @@ def _copy(op: Operator, fingerprint: int, target: Any, source: Any, *_: Any, **_
 @memory_operator(aten.detach.default)
 def _detach(op: Operator, fingerprint: int, tensor: Any) -> Any:
     """Autograd calls this when it likes, so it must not refresh a mirror."""
-    return wrap_view(tensor, tensor._state.alias(tensor._state.spec))
+    return wrap_alias(tensor, tensor._state.alias(tensor._state.spec))
 
 
 @memory_operator(aten.new_empty_strided.default, when=lambda call: not _names_other_device(call))

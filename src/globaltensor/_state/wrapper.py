@@ -1,5 +1,6 @@
 """The torch tensor that stands for a state."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, NoReturn, TypeVar
@@ -8,6 +9,7 @@ import torch
 
 from globaltensor._state.state import State
 from globaltensor._torch_private import (
+    base_of,
     make_wrapper,
     set_data,
     set_lazy_bits,
@@ -23,9 +25,11 @@ class Wrapper(torch.Tensor):
     The class that users see derives from this one, so code that makes a tensor is given ``cls``.
     """
 
-    __slots__ = ("_has_gradient_hook", "_state")
+    __slots__ = ("_has_gradient_hook", "_state", "_views")
     _has_gradient_hook: bool
     _state: State
+    # A tensor and its views share this set of the views that are alive.
+    _views: set["weakref.ref[Wrapper]"]
     # The class of the local tensors that users see.
     _local_class: ClassVar[type[torch.Tensor]]
 
@@ -53,15 +57,28 @@ def viewing(base: torch.Tensor) -> AbstractContextManager[None]:
     return torch.inference_mode(base.is_inference())
 
 
-def wrap_view(base: AnyWrapper, state: State) -> AnyWrapper:
+def wrap_alias(base: AnyWrapper, state: State) -> AnyWrapper:
+    """Return a tensor in the memory of ``base``, of which autograd will not know it as a view."""
     with viewing(base):
         return wrap(type(base), state)
+
+
+def wrap_view(base: AnyWrapper, state: State) -> AnyWrapper:
+    view = wrap_alias(base, state)
+    views = view._views = base._views = getattr(base, "_views", None) or set()
+    views.add(weakref.ref(view, views.discard))
+    return view
+
+
+def views_of(base: Wrapper) -> list[Wrapper]:
+    alive = [each() for each in list(getattr(base, "_views", ()))]
+    return [view for view in alive if view is not None and base_of(view) is base]
 
 
 def rebind(tensor: Wrapper, state: State, base: Wrapper | None = None) -> None:
     """Make an existing tensor stand for ``state``, which is its own memory or that of ``base``."""
     with without_torch_function():
-        set_data(tensor, wrap_view(tensor if base is None else base, state))
+        set_data(tensor, wrap_alias(tensor if base is None else base, state))
     tensor._state = state.alias(state.spec.as_weight()) if tensor._state.spec.is_weight else state
 
 
@@ -78,6 +95,14 @@ def refuse_foreign(state: State) -> NoReturn:
         f"This global tensor belongs to rank {state.world.rank} of {state.world.size}, but "
         f"another rank or run is using it (rank {world.rank} of {world.size}). Create global "
         "tensors inside the function that simulate runs, and return x.numpy() or x.to_local()."
+    )
+
+
+def refuse_local_gradient() -> NoReturn:
+    raise RuntimeError(
+        "The gradient of a global tensor must be global, but a hook or a custom backward returned "
+        "a local one. Compute with the global gradient itself, or convert the result with "
+        "to_global(placement, sbp)."
     )
 
 

@@ -5,18 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import redispatch_function
 
 from globaltensor._state.state import Borrowed, Cause
 from globaltensor._state.wrapper import Wrapper, common_placement, wrap
+from globaltensor._tensor.adoption import as_global
 from globaltensor._tensor.attention import attention
-from globaltensor._tensor.conversions import (
-    as_global,
-    keep_layout_of_gradient,
-    needs_grad,
-    relayout,
-)
+from globaltensor._tensor.backward import BACKWARD_FUNCTIONS, backward, register_hook
+from globaltensor._tensor.conversions import keep_layout_of_gradient, needs_grad, relayout
 from globaltensor._tensor.products import linear, matmul
+from globaltensor._tensor.reshaping import RESHAPING
 from globaltensor._tensor.view_chains import LONGEST_CHAIN, shortened
 from globaltensor._torch_private import (
     SHALLOW_COPY_TEST,
@@ -24,14 +21,13 @@ from globaltensor._torch_private import (
     pack_padded_sequence,
     without_subclass_functions,
 )
-from globaltensor._values.arguments import operands, substitute, tensors_in
+from globaltensor._values.arguments import operands, substitute
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import replicated
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
 
 _SEQUENCES = list, tuple
-BACKWARD_FUNCTIONS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _ATTRIBUTES = "shape dtype ndim layout requires_grad is_leaf grad grad_fn is_sparse is_meta"
 # These read no data. One rank may ask them alone, so they must not make autograd replay a view.
 _QUERIES = frozenset(
@@ -57,7 +53,7 @@ def call_on_global(
         return NotImplemented
     kwargs = kwargs or {}
     if func in BACKWARD_FUNCTIONS:
-        return _backward(cls._local_class, func, types, args, kwargs)
+        return _backward(cls, func, types, args, kwargs)
     with without_subclass_functions():
         if func in _QUERIES and type(answer := func(*args, **kwargs)) is not torch.Tensor:
             return answer
@@ -87,17 +83,22 @@ def _ready_on(cls: type[Wrapper], values: Iterable[Any], placement: Any) -> Any:
 
 
 def call_on_local(
-    local_class: type[torch.Tensor], func: Any, types: Sequence[type], args: Any, kwargs: Any
+    cls: type[Wrapper], func: Any, types: Sequence[type], args: Any, kwargs: Any
 ) -> Any:
-    """Serve a call in which no tensor is global. It is torch's, but returns our class."""
+    """Serve a call in which no tensor is global. It is torch's, but returns our local class."""
+    local_class = cls._local_class
     # Torch asks a user's subclass first, though a global tensor may be among the operands.
     if not _are_ours(types, local_class) or any(issubclass(kind, Wrapper) for kind in types):
         return NotImplemented
     if func in BACKWARD_FUNCTIONS:
-        return _backward(local_class, func, types, args, kwargs)
+        return _backward(cls, func, types, args, kwargs)
     with without_subclass_functions():
         result = func(*args, **kwargs)
         return result if func == base_getter else adopt(local_class, result, operands(args, kwargs))
+
+
+def _backward(cls: type[Wrapper], func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
+    return adopt(cls._local_class, backward(cls, func, types, args, kwargs), operands(args, kwargs))
 
 
 def _are_ours(types: Sequence[type], local_class: type) -> bool:
@@ -175,37 +176,6 @@ def _prepared(
     return substitute(args, kwargs, [prepare(tensor) for tensor in tensors])
 
 
-def _backward(
-    local_class: type[torch.Tensor], func: Any, types: Sequence[type], args: Any, kwargs: Any
-) -> Any:
-    """Leave this hook on, as backward runs the user's code: hooks and checkpointed layers."""
-    outputs = tensors_in([args[0]])
-    seeds = [kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")]
-    given = next((x if isinstance(x, list | tuple) else [x] for x in seeds if x is not None), [])
-    for output, seed in zip(outputs, given, strict=False):
-        if seed is not None and isinstance(seed, Wrapper) != isinstance(output, Wrapper):
-            raise RuntimeError(
-                "The gradient of a global tensor must be global, and that of a local one local. "
-                "Convert it with to_global or to_local."
-            )
-    with without_subclass_functions():
-        for output in outputs:
-            if isinstance(output, Wrapper) and output.requires_grad:
-                keep_layout_of_gradient(output)
-    # On a GPU, torch would run backward on a thread of its own, and not as this rank.
-    with torch.autograd.set_multithreading_enabled(False):
-        result = redispatch_function(func, types, args, kwargs)
-    if func is not torch.autograd.grad:
-        return result
-    with without_subclass_functions():
-        return tuple(
-            as_global(type(x), grad, x._state.spec.layout.placement)
-            if isinstance(x, Wrapper) and grad is not None
-            else adopt(local_class, grad, tensors_in(seeds))
-            for x, grad in zip(args[1], result, strict=True)
-        )
-
-
 def _tensor_split(input: Any, indices: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Torch reads a tensor of indices straight from memory."""
     if not isinstance(indices, Wrapper):
@@ -228,6 +198,7 @@ def _check_device(tensor: Any, *args: Any, **kwargs: Any) -> Any:
 # Functions that torch would turn into operators in a way that does not suit global tensors. Each
 # route returns NotImplemented if torch's way serves after all.
 _ROUTES: dict[Any, Callable[..., Any]] = {
+    **RESHAPING,
     torch.matmul: matmul,
     torch.linalg.matmul: matmul,
     torch.Tensor.matmul: matmul,
@@ -237,6 +208,7 @@ _ROUTES: dict[Any, Callable[..., Any]] = {
     pack_padded_sequence: _refuse_packing,
     torch.tensor_split: _tensor_split,
     torch.Tensor.tensor_split: _tensor_split,
+    torch.Tensor.register_hook: register_hook,
     torch.Tensor.to: _check_device,
     torch.Tensor.cuda: lambda tensor, *args, **kwargs: _check_device(tensor, "cuda"),
 }

@@ -14,12 +14,12 @@ from globaltensor._ops.conversions import (
     piece_of,
 )
 from globaltensor._state import fingerprints
-from globaltensor._state.state import Borrowed, Cause, State
+from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import AnyWrapper, Wrapper, viewing, wrap
-from globaltensor._torch_private import alias_versioned_with, without_torch_function
+from globaltensor._tensor.adoption import as_gradient
+from globaltensor._torch_private import alias_versioned_with, base_of, without_torch_function
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout
-from globaltensor._values.placement import Placement
 from globaltensor._values.spec import Spec, contiguous_spec
 from globaltensor._world.copy import copy as copy_to
 from globaltensor._world.current import current_world
@@ -74,15 +74,11 @@ def from_pieces(
     return _FromPieces.apply(cls, local, held, spec.layout, fingerprint, copy, anchor)  # type: ignore[no-any-return]
 
 
-def as_global(cls: type[AnyWrapper], tensor: torch.Tensor, placement: Placement) -> AnyWrapper:
-    """Return a tensor that torch made from global ones, and so is the same on every rank, as B."""
-    if isinstance(tensor, cls):
-        return tensor
-    return _Adopt.apply(cls, tensor, placement)  # type: ignore[no-any-return]
-
-
 def keep_layout_of_gradient(tensor: Wrapper) -> None:
     """See to it that the ``grad`` of a leaf that requires one gets the leaf's own layout."""
+    # To ask a view whether it is a leaf makes autograd take it anew, if its base was written.
+    if (base := base_of(tensor)) is not None and base.requires_grad:
+        return
     if tensor.is_leaf and not hasattr(tensor, "_has_gradient_hook"):
         tensor._has_gradient_hook = True
         tensor.register_post_accumulate_grad_hook(settle_gradient)
@@ -92,7 +88,7 @@ def settle_gradient(leaf: Wrapper) -> None:
     with without_torch_function():
         if leaf.grad is not None:
             layout = leaf._state.spec.layout
-            grad = as_global(type(leaf), leaf.grad, layout.placement)
+            grad = as_gradient(type(leaf), leaf.grad, layout.placement)
             leaf.grad = relayout(grad, layout, GRADIENT_OF_LEAF, copy=bool(grad._state.mirror))
 
 
@@ -147,14 +143,14 @@ class _Relayout(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: Wrapper, layout: Layout, cause: Cause, grad_layout: Layout | None
     ) -> Wrapper:
-        ctx.cls, ctx.spec, ctx.target = type(tensor), tensor._state.spec, layout
+        ctx.cls, ctx.spec, ctx.result_placement = type(tensor), tensor._state.spec, layout.placement
         ctx.cause, ctx.grad_layout = cause, grad_layout
         return converted(tensor, layout, cause)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         with without_torch_function():
-            arrived, source = as_global(ctx.cls, grad, ctx.target.placement), ctx.spec.layout
+            arrived, source = as_gradient(ctx.cls, grad, ctx.result_placement), ctx.spec.layout
             sbp = arrived.sbp if len(arrived.sbp) == len(source.sbp) else source.sbp
             layout = ctx.grad_layout or Layout(source.placement, sbp)
             return relayout(arrived, layout, ctx.cause), None, None, None
@@ -163,7 +159,7 @@ class _Relayout(torch.autograd.Function):
 class _ToPiece(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Wrapper, copy: bool) -> torch.Tensor:
-        ctx.cls, ctx.spec = type(tensor), tensor._state.spec
+        ctx.cls, ctx.spec, ctx.result_placement = type(tensor), tensor._state.spec, None
         ctx.fingerprint = fingerprints.combine(tensor._state.fingerprint(), _GRADIENT)
         return _guarded(_piece(tensor, copy), copy)
 
@@ -196,7 +192,7 @@ class _FromPieces(torch.autograd.Function):
         copy: bool,
         anchor: torch.Tensor,
     ) -> torch.Tensor:
-        ctx.cls, ctx.spec = cls, held.on(layout)
+        ctx.cls, ctx.spec, ctx.result_placement = cls, held.on(layout), layout.placement
         ctx.local = local.shape, local.dtype, local.device
         return _guarded(_global(cls, local, held, layout, fingerprint, copy), copy)
 
@@ -205,24 +201,10 @@ class _FromPieces(torch.autograd.Function):
         layout, (shape, dtype, device) = ctx.spec.layout, ctx.local
         _, is_wanted, *others = ctx.needs_input_grad
         with without_torch_function():
-            arrived = as_global(ctx.cls, grad, layout.placement)
+            arrived = as_gradient(ctx.cls, grad, layout.placement)
             piece = to_piece(relayout(arrived, layout.dual(), TO_GLOBAL), copy=True)
             if piece.is_meta:
                 piece = torch.zeros(shape, dtype=dtype, device=device)
             elif arrived._state.world.rank not in layout.ranks:
                 piece = piece.sum().real.to(dtype).repeat(shape)  # zeros that stay in the graph
             return None, piece.to(device) if is_wanted else None, *[None] * len(others)
-
-
-class _Adopt(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, cls: type[Wrapper], whole: torch.Tensor, placement: Placement) -> Wrapper:
-        state = Borrowed(whole, placement, current_world())
-        return wrap(
-            cls, State(state.piece.clone(), state.spec.on(state.spec.layout), state.world, 0)
-        )
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        # Torch's own formulas accept a global gradient for a plain tensor.
-        return None, grad, None

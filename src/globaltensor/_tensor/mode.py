@@ -8,7 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from globaltensor._naming import public
-from globaltensor._tensor.calls import BACKWARD_FUNCTIONS, trust
+from globaltensor._tensor.backward import BACKWARD_FUNCTIONS
+from globaltensor._tensor.calls import trust
 from globaltensor._tensor.creation import made_whole
 from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.tensor import GlobalTensor

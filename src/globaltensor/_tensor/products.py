@@ -74,7 +74,7 @@ def autocast(x: Wrapper) -> Any:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Any, b: Any, bias: Any, terms: Terms, is_layer: bool) -> Any:
-        ctx.terms = terms
+        ctx.terms, ctx.result_placement = terms, a._state.spec.layout.placement
         wants_a, wants_b, *_ = ctx.needs_input_grad
         ctx.save_for_backward(a if wants_b else None, b if wants_a else None)
         ctx.save_for_forward(a, b)

@@ -12,8 +12,14 @@ from globaltensor._ops.dispatch import dispatch
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import Wrapper, rebind, state_of, wrap
 from globaltensor._tensor import calls, conversions, creation, printing, requests
+from globaltensor._tensor.adoption import as_global_if_agreed
 from globaltensor._tensor.interception import seen_by_modes
-from globaltensor._torch_private import PARAMETER_MARK, without_torch_function
+from globaltensor._torch_private import (
+    PARAMETER_MARK,
+    bypass_torch_function_for_hooks,
+    without_torch_function,
+)
+from globaltensor._values.arguments import tensors_in
 from globaltensor._values.layout import SbpArgument, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._values.sbp import Sbp
@@ -25,7 +31,7 @@ class Tensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return calls.call_on_local(Tensor, func, types, args, kwargs or {})
+        return calls.call_on_local(GlobalTensor, func, types, args, kwargs or {})
 
     @property
     def is_global(self) -> bool:
@@ -104,6 +110,22 @@ class Tensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> npt.NDArray[Any]:
         """Return the whole value as a NumPy array."""
         return self._whole("numpy").numpy(force=True)
+
+    def __array_wrap__(
+        self, array: npt.NDArray[Any], context: Any = None, return_scalar: bool = False
+    ) -> torch.Tensor:
+        """NumPy has computed ``array`` from this tensor, as it does for ``tensor * ndarray``."""
+        with without_torch_function():
+            tensors = tensors_in(context[1]) if context else [self]
+            if array.dtype.kind in "fc" and any(map(conversions.needs_grad, tensors)):
+                raise RuntimeError(
+                    "NumPy cannot compute with a local or global tensor that requires a gradient, "
+                    "as autograd would not see it. Make the array a tensor, or detach() the tensor."
+                )
+            result: torch.Tensor = super().__array_wrap__(array)
+            if isinstance(self, GlobalTensor):
+                return as_global_if_agreed(GlobalTensor, result, self.placement, "a NumPy result")
+            return result.as_subclass(Tensor)
 
     def tolist(self) -> Any:
         """Return the whole value as nested lists of Python numbers."""
@@ -224,6 +246,7 @@ for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_", "untyped
 for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
     setattr(GlobalTensor, _name, _reads_number(_name))
 
+bypass_torch_function_for_hooks(GlobalTensor)
 torch.serialization.add_safe_globals([Tensor])
 
 

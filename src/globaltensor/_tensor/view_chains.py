@@ -15,7 +15,6 @@ LONGEST_CHAIN = 256
 
 
 def shortened(view: Wrapper) -> Any:
-    """Return an equal view, of which autograd knows only its strides in the base."""
     state = view._state
     if state.depth < LONGEST_CHAIN or not isinstance(base := base_of(view), Wrapper):
         return view
@@ -26,6 +25,11 @@ def shortened(view: Wrapper) -> Any:
         for owner in owners
     ):
         return view
+    return taken_anew(view)
+
+
+def taken_anew(view: Wrapper) -> Any:
+    """Return an equal view, of which autograd knows only its strides in the base."""
     result = _TakeAnew.apply(view)
     copy_write_permission(result, view)
     return result
@@ -35,6 +39,7 @@ class _TakeAnew(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, view: Wrapper) -> Any:
         base: Any = base_of(view)
+        ctx.result_placement = view._state.spec.layout.placement
         with _Answering(wrap_view(view, view._state.alias(view._state.spec))):
             return base.as_strided(view.shape, view.stride(), view.storage_offset())
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import state_of
-from globaltensor._tensor.calls import BACKWARD_FUNCTIONS
+from globaltensor._tensor.backward import BACKWARD_FUNCTIONS
 from globaltensor._tensor.creation import made_global
 from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.local_map import run_on_pieces
