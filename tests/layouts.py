@@ -63,6 +63,14 @@ def assert_same(actual, expected, **tolerances):
         torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
 
 
+def assert_copies_agree(tensors):
+    """Ranks that differ only along broadcast axes hold the same piece."""
+    for tensor in tensors:
+        piece = tensor.detach().to_local(copy=True)
+        first = piece.to_global(tensor.placement, tensor.sbp, copy=True).to_local()
+        torch.testing.assert_close(piece, first, rtol=0, atol=0, equal_nan=True)
+
+
 def sbp_of(tensor):
     return str(tensor._state.spec.layout).split()[0]
 

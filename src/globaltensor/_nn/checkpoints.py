@@ -12,8 +12,10 @@ from globaltensor._naming import public
 from globaltensor._nn import checkpoint_file
 from globaltensor._nn.trees import keeping_ties, map_tensors
 from globaltensor._ops.conversions import converted
-from globaltensor._state.state import Cause
+from globaltensor._state import fingerprints
+from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import state_of
+from globaltensor._tensor.assembly import check_copies
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, to_global
 from globaltensor._torch_private import without_torch_function
 from globaltensor._values.layout import Layout, replicated
@@ -37,12 +39,29 @@ def save(obj: Any, path: str | os.PathLike[str], global_dst_rank: int | None = N
     def gather(leaf: Any, where: str) -> Any:
         if not isinstance(leaf, GlobalTensor):
             return leaf
+        _compare_copies(state_of(leaf), f"obj{where}")
         return converted(leaf, layout, Cause("save"))._state.piece
 
     with without_torch_function():
         whole = _map_tensors(gather, obj)
     _on_one_rank("save", layout.ranks[0], lambda: checkpoint_file.write(whole, path))
     return None
+
+
+def _compare_copies(state: State, name: str) -> None:
+    """The file gets one copy of a broadcast tensor, which must not hide that the others differ."""
+    layout = state.spec.layout
+    if layout.has_copies:
+        intent = Intent("save", f"of {name}", state.fingerprint())
+        checksums = state.world.share(intent, fingerprints.of_data(state.read()))
+        check_copies(
+            layout,
+            state.spec.shape,
+            {rank: checksums[rank] for rank in layout.ranks},
+            f"Nothing was saved, as the broadcast copies of the global tensor {name} differ.",
+            "A rank has written to its own piece, through to_local() or the local tensor that it "
+            "gave. To keep the first rank's copy, save x.to_local().to_global(x.placement, x.sbp).",
+        )
 
 
 @public("globaltensor.load")

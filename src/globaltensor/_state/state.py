@@ -8,6 +8,7 @@ its source at once, and a mirror whose source was written is refreshed when it i
 from copy import copy as shallow_copy
 from copy import deepcopy
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 
@@ -38,7 +39,7 @@ _WRITE_BACK = Cause("write through a view", is_operator=True)
 class State:
     __slots__ = (
         *("piece", "spec", "world", "_fingerprint"),
-        *("base", "mirror", "depth", "writes", "__weakref__"),
+        *("base", "mirror", "depth", "writes", "twins", "__weakref__"),
     )
 
     def __init__(self, piece: torch.Tensor, spec: Spec, world: World, fingerprint: int) -> None:
@@ -55,11 +56,16 @@ class State:
         self.depth = 0
         # How often this memory has been written. Only a root counts.
         self.writes = 0
+        # The roots that were made from the same local memory, this one among them.
+        self.twins: WeakSet[State] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "State":
-        twin = shallow_copy(self)
-        twin.piece, twin.base, twin.mirror = deepcopy((self.piece, self.base, self.mirror), memo)
-        return twin
+        made = shallow_copy(self)
+        made.piece, made.base, made.mirror = deepcopy((self.piece, self.base, self.mirror), memo)
+        if self.twins is not None:
+            made.twins = memo.setdefault(id(self.twins), WeakSet())
+            made.twins.add(made)
+        return made
 
     def root(self) -> "State":
         return self.base or self
@@ -147,7 +153,8 @@ class State:
         else:
             root = self.base or self
             root._fingerprint = fingerprint
-            root.writes += 1
+            for written in root.twins or (root,):
+                written.writes += 1
 
     def _announce(self, moved: Spec, target: Layout, cause: Cause) -> None:
         for observer in self.world.observers:
@@ -170,9 +177,9 @@ class Mirror:
         self._writes_seen = source.root().writes
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Mirror":
-        twin = shallow_copy(self)
-        twin.piece, twin.source = deepcopy((self.piece, self.source), memo)
-        return twin
+        made = shallow_copy(self)
+        made.piece, made.source = deepcopy((self.piece, self.source), memo)
+        return made
 
     def refresh(self) -> None:
         if self._writes_seen != (writes := self.source.root().writes):

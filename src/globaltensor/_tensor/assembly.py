@@ -11,7 +11,7 @@ from globaltensor._tensor.conversions import needs_grad
 from globaltensor._values.box import Shape
 from globaltensor._values.layout import Layout, check_split_dims
 from globaltensor._values.placement import position
-from globaltensor._values.sbp import split_dim
+from globaltensor._values.sbp import partial_sum, split_dim
 from globaltensor._values.spec import Spec, check_dense, contiguous_spec
 from globaltensor._world.errors import per_rank
 from globaltensor._world.interface import Intent, World
@@ -76,6 +76,18 @@ def assemble(action: str, layout: Layout, offers: tuple[Offer, ...]) -> Offer:
         offers[layout.ranks[0]].is_weight,
         max(offer.serial for offer in offers),
     )
+
+
+def check_copies(
+    layout: Layout, shape: Shape, checksums: Mapping[int, int], rule: str, way_out: str
+) -> None:
+    """Raise if ranks that hold the same part of a tensor have different data."""
+    parts = {
+        rank: (layout.box(shape, rank), layout.index_along(partial_sum, rank)) for rank in checksums
+    }
+    if len({(parts[rank], checksums[rank]) for rank in checksums}) > len(set(parts.values())):
+        texts = {rank: f"checksum {value:08x}" for rank, value in checksums.items()}
+        raise ValueError(per_rank(rule, texts, way_out))
 
 
 def assume_equal(layout: Layout, offer: Offer) -> Offer:

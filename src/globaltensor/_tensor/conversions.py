@@ -14,6 +14,7 @@ from globaltensor._ops.conversions import (
     piece_of,
 )
 from globaltensor._state import fingerprints
+from globaltensor._state.ledger import Twin, ledger_of
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import AnyWrapper, Wrapper, viewing, wrap
 from globaltensor._tensor.adoption import as_gradient
@@ -60,6 +61,7 @@ def from_pieces(
     copy: bool,
     requires_grad: bool,
     held_under: Layout | None = None,
+    twin: Twin | None = None,
 ) -> AnyWrapper:
     """Return the global tensor of which ``local`` is this rank's piece, differentiably.
 
@@ -68,10 +70,10 @@ def from_pieces(
     held = spec.on(held_under or givers(spec.layout))
     if not requires_grad:
         with nullcontext() if copy else viewing(local):
-            return _global(cls, local, held, spec.layout, fingerprint, copy)
+            return _global(cls, local, held, spec.layout, fingerprint, copy, twin)
     # Every rank must take part in backward, also one whose own tensor needs no gradient.
     anchor = torch.empty(0, device="cpu", requires_grad=True)
-    return _FromPieces.apply(cls, local, held, spec.layout, fingerprint, copy, anchor)  # type: ignore[no-any-return]
+    return _FromPieces.apply(cls, local, held, spec.layout, fingerprint, copy, twin, anchor)  # type: ignore[no-any-return]
 
 
 def keep_layout_of_gradient(tensor: Wrapper) -> None:
@@ -99,6 +101,9 @@ def needs_grad(tensor: torch.Tensor) -> bool:
 def _piece(tensor: Wrapper, copy: bool) -> torch.Tensor:
     if copy:
         return piece_of(tensor).clone().as_subclass(tensor._local_class)
+    state = tensor._state
+    holder = state.mirror or state.root()
+    ledger_of(state.world).enter(holder, holder.piece)
     return alias_versioned_with(piece_of(tensor), tensor, tensor._local_class)
 
 
@@ -109,6 +114,7 @@ def _global(
     layout: Layout,
     fingerprint: int,
     copy: bool,
+    twin: Twin | None,
 ) -> AnyWrapper:
     world = current_world()
     device = piece_device(layout.placement.type, world)
@@ -119,10 +125,18 @@ def _global(
         shape = held.layout.piece_shape(held.shape, world.rank)
         piece = torch.empty(shape, dtype=held.dtype, device=device)
     result = handed_out(wrap(cls, State(piece, held, world, fingerprint)), layout)
-    if copy or not gives or piece.device != local.device:
+    state = result._state
+    if copy or device != local.device or world.rank not in layout.ranks:
+        return result
+    if twin is not None:
+        twin.join(state)
+    elif not gives and not local.is_contiguous():  # so that a twin can lie alike on every rank
+        state.piece = torch.empty_like(local).copy_(state.piece)
+    ledger_of(world).enter(state, local)
+    if not gives:
         return result
     sharing = alias_versioned_with(result, local, cls)
-    sharing._state = result._state
+    sharing._state = state
     return sharing
 
 
@@ -190,11 +204,12 @@ class _FromPieces(torch.autograd.Function):
         layout: Layout,
         fingerprint: int,
         copy: bool,
+        twin: Twin | None,
         anchor: torch.Tensor,
     ) -> torch.Tensor:
         ctx.cls, ctx.spec, ctx.result_placement = cls, held.on(layout), layout.placement
         ctx.local = local.shape, local.dtype, local.device
-        return _guarded(_global(cls, local, held, layout, fingerprint, copy), copy)
+        return _guarded(_global(cls, local, held, layout, fingerprint, copy, twin), copy)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:

@@ -10,7 +10,7 @@ from globaltensor._naming import public
 from globaltensor._state import fingerprints
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import common_placement, state_of
-from globaltensor._tensor.assembly import Offer, assemble, offer_of
+from globaltensor._tensor.assembly import Offer, assemble, check_copies, offer_of
 from globaltensor._tensor.conversions import from_pieces, relayout, to_piece
 from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.tensor import GlobalTensor
@@ -18,7 +18,7 @@ from globaltensor._torch_private import without_torch_function, write_count
 from globaltensor._values.arguments import tensors_in
 from globaltensor._values.layout import Layout, SbpArgument, check_split_dims, parse_layout
 from globaltensor._values.placement import Placement, members
-from globaltensor._values.sbp import Sbp, broadcast, partial_sum
+from globaltensor._values.sbp import Sbp, broadcast
 from globaltensor._world.current import current_world
 from globaltensor._world.errors import per_rank
 from globaltensor._world.interface import Intent
@@ -191,15 +191,13 @@ def _declare(
     # What a rank outside the placement offers does not count.
     offers = tuple((each.offers or outcomes[layout.ranks[0]].offers)[at] for each in outcomes)
     whole = assemble("local_map", layout, offers)
-    data = {rank: outcomes[rank].fingerprints[at] for rank in layout.ranks}
-    parts = {
-        rank: (layout.box(whole.shape, rank), layout.index_along(partial_sum, rank))
-        for rank in data
-    }
-    if len({(parts[rank], data[rank]) for rank in data}) > len(set(parts.values())):
-        rule = f"local_map declares result {at} as {layout}, but its broadcast copies differ."
-        texts = {rank: f"checksum {value:08x}" for rank, value in data.items()}
-        raise ValueError(per_rank(rule, texts, "Declare it as a split or a partial sum."))
+    check_copies(
+        layout,
+        whole.shape,
+        {rank: outcomes[rank].fingerprints[at] for rank in layout.ranks},
+        f"local_map declares result {at} as {layout}, but its broadcast copies differ.",
+        "Declare it as a split or a partial sum.",
+    )
     world.serial = whole.serial + at + 1
     spec = whole.spec(layout)
     local = results[at] if results else pieces[min(pieces)].new_empty(0, dtype=spec.dtype)

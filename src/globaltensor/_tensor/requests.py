@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from globaltensor._ops.conversions import TO_GLOBAL
+from globaltensor._state.ledger import Claim, ledger_of
 from globaltensor._state.wrapper import AnyWrapper, state_of
 from globaltensor._tensor.assembly import Offer, agree_on_layout, assemble, assume_equal, offer_of
 from globaltensor._tensor.conversions import from_pieces, relayout
@@ -24,26 +25,49 @@ def local_to_global(
 ) -> AnyWrapper:
     world = current_world()
 
-    def parse() -> tuple[Layout, Offer]:
+    twin = None
+
+    def parse() -> tuple[Layout, tuple[Offer, Claim]]:
+        nonlocal twin
         if placement is None or sbp is None:
             raise ValueError(
                 "A local tensor needs both a placement and an sbp to become global, as in "
                 'x.to_global(placement("cpu", [0, 1]), sbp.split(0)).'
             )
         layout = parse_layout(placement, sbp, world.size)
-        return layout, offer_of(local, layout, world)
+        offer = offer_of(local, layout, world)
+        shares = not copy and local.device.type == layout.placement.type
+        claim, twin = ledger_of(world).claim(local, layout) if shares else (Claim(), None)
+        return layout, (offer, claim)
 
-    # Ranks outside the placement cannot know the shape without asking.
-    if not check_meta and len((parsed := parse())[0].ranks) == world.size:
-        layout, whole = parsed[0], assume_equal(*parsed)
+    if not check_meta and _needs_no_asking((parsed := parse())[0], world.size):
+        layout, (offer, claim) = parsed
+        whole, claims = assume_equal(layout, offer), {claim}
     else:
         intent = Intent("to_global", f"of the local tensor {label}".rstrip())
-        layout, offers = agree_on_layout(world, intent, parse)
-        whole = assemble("to_global", layout, offers)
+        layout, notes = agree_on_layout(world, intent, parse)
+        whole = assemble("to_global", layout, tuple(offer for offer, _ in notes))
+        claims = {notes[rank][1] for rank in layout.ranks}
+    if len({claim.twin for claim in claims}) > 1 or not next(iter(claims)).twin:
+        twin, copy = None, copy or _needs_copy(claims)
     world.serial = whole.serial + 1
-    return from_pieces(
-        cls, local, whole.spec(layout), world.serial, copy=copy, requires_grad=whole.requires_grad
-    )
+    options: dict[str, Any] = {"copy": copy, "requires_grad": whole.requires_grad, "twin": twin}
+    return from_pieces(cls, local, whole.spec(layout), world.serial, **options)
+
+
+def _needs_no_asking(layout: Layout, world_size: int) -> bool:
+    """Outsiders cannot know the shape, nor can a receiver know whose memory the giver shares."""
+    return len(layout.ranks) == world_size and not layout.has_copies
+
+
+def _needs_copy(claims: set[Claim]) -> bool:
+    if any(claim.would_drift and claim.is_tied_parameter for claim in claims):
+        raise ValueError(
+            "This parameter shares memory with one that is global already, and the two cannot stay "
+            "tied. Give them the same placement and sbp, and convert the larger one first. To "
+            "untie them, pass copy=True to globaltensor.to_global."
+        )
+    return any(claim.would_drift for claim in claims)
 
 
 def global_to_global(

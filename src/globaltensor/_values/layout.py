@@ -36,6 +36,12 @@ class Layout(NamedTuple):
         axes = zip(self.sbp, grid_shape(self.placement), strict=True)
         return all(sbp == broadcast or size == 1 for sbp, size in axes)
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether several ranks hold the same part."""
+        axes = zip(self.sbp, grid_shape(self.placement), strict=True)
+        return any(sbp == broadcast and size > 1 for sbp, size in axes)
+
     def box(self, shape: Shape, rank: int) -> Box | None:
         """Return the indices that ``rank`` holds, or None if it is outside the placement."""
         return _box(self, shape, rank)
