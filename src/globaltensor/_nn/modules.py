@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 import torch
 
 from globaltensor._naming import public
+from globaltensor._nn.successors import SUCCESSORS, note_successor, successor_of
 from globaltensor._nn.trees import named_tensors
 from globaltensor._tensor.conversions import settle_gradient
 from globaltensor._tensor.tensor import GlobalTensor
@@ -94,10 +95,12 @@ def _convert(module: torch.nn.Module, convert: Conversion) -> None:
     for name, tensor in named_tensors(module):
         tensors.setdefault(id(tensor), (name, tensor))
     results = {}
+    owners: dict[Any, str] = {}
     with torch.no_grad():
         for key, (label, tensor) in tensors.items():
             try:
                 value = convert(tensor, label, tensor)
+                _check_ties(tensor, value, label, owners)
             except (TypeError, ValueError) as error:
                 error.add_note(f"The tensor is {label}. The module has not been changed.")
                 raise
@@ -109,10 +112,43 @@ def _convert(module: torch.nn.Module, convert: Conversion) -> None:
     replacements = {key: _updated(old, *results[key]) for key, (_, old) in tensors.items()}
     for part in module.modules():
         for slots in registered_tensors(part):
-            slots.update({name: replacements.get(id(old), old) for name, old in slots.items()})
+            for name, old in slots.items():
+                if (new := replacements.get(id(old), old)) is not old:
+                    slots[name] = new
+                    note_successor(old, new, part, tensors[id(old)][0])
+
+
+def _check_ties(old: torch.Tensor, value: torch.Tensor, label: str, owners: dict[Any, str]) -> None:
+    """Refuse to untie a weight. ``owners`` has the labels of those that have moved, by memory."""
+    if not old.requires_grad:
+        return
+    if (successor := successor_of(old)) is not None and not _are_alike(successor, value):
+        raise ValueError(
+            "This parameter is shared with a module that to_global or to_local has converted in "
+            "another way, and they would come untied. Convert both alike. To untie them, first "
+            "give this module its own: layer.weight = nn.Parameter(layer.weight.detach().clone())."
+        )
+    if isinstance(old, GlobalTensor) and isinstance(value, GlobalTensor) and value is not old:
+        root, spec = old._state.root(), old._state.spec
+        memory = id(root.twins) if root.twins else (root, spec.offset)
+        if (first := owners.setdefault(memory, label)) != label:
+            raise ValueError(
+                f"This parameter shares its memory with {first}, and to_global would untie them. "
+                "Tie them as one parameter instead, as in head.weight = embedding.weight."
+            )
+
+
+def _are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    kinds = {
+        (x.shape, x.dtype, x._state.spec.layout if isinstance(x, GlobalTensor) else None)
+        for x in (first, second)
+    }
+    return len(kinds) == 1
 
 
 def _updated(old: torch.Tensor, value: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
+    if (successor := successor_of(old)) is not None and _are_alike(successor, value):
+        return successor
     if value is old:
         return old
     stays_global = isinstance(old, GlobalTensor) and isinstance(value, GlobalTensor)
@@ -121,6 +157,7 @@ def _updated(old: torch.Tensor, value: torch.Tensor, grad: torch.Tensor | None) 
     else:
         new = value.detach().requires_grad_(old.requires_grad)
         vars(new).update(vars(old))
+        vars(new).pop(SUCCESSORS, None)
         if isinstance(old, torch.nn.Parameter):
             mark_as_parameter(new)
         if new.requires_grad:

@@ -1,0 +1,68 @@
+"""A module's conversion replaces its parameters. Others may still hold the old ones."""
+
+import weakref
+from collections import OrderedDict
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from globaltensor._world.current import current_world
+from globaltensor._world.interface import World
+
+# The attribute of a replaced tensor.
+SUCCESSORS = "_globaltensor_successors"
+
+
+class _Successor(NamedTuple):
+    tensor: torch.Tensor
+    module: "weakref.ref[torch.nn.Module]"
+    label: str
+    # The old tensor's gradient at that time.
+    stale_grad: torch.Tensor | None
+
+
+class _ByRank(dict[World, _Successor]):
+    def __reduce__(self) -> Any:
+        return OrderedDict, ()  # a copy of the tensor has not been replaced
+
+
+def note_successor(
+    old: torch.Tensor, new: torch.Tensor, module: torch.nn.Module, label: str
+) -> None:
+    _watch_optimizers()
+    grad = old.grad if old.is_leaf else None
+    vars(old)[SUCCESSORS] = known = _ByRank(vars(old).get(SUCCESSORS, {}))
+    known[current_world()] = _Successor(new, weakref.ref(module), label, grad)
+
+
+def successor_of(old: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that has taken this one's place in a module that is still alive."""
+    last = None
+    while (step := _step_from(old)) is not None:
+        last, old = step, step.tensor
+    return None if last is None or last.module() is None else last.tensor
+
+
+def _step_from(old: torch.Tensor) -> _Successor | None:
+    known = vars(old).get(SUCCESSORS)
+    return known.get(current_world()) if known else None
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_replaced)
+
+
+def _refuse_replaced(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (step := _step_from(parameter)) is None or not parameter.requires_grad:
+                continue
+            if parameter.grad is None or parameter.grad is step.stale_grad:
+                raise RuntimeError(
+                    f"This optimizer would not train {step.label}: it holds the parameter that "
+                    "to_global or to_local has since replaced. Create the optimizer after "
+                    "converting the module."
+                )
