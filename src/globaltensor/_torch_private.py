@@ -15,6 +15,7 @@ _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _library = torch.library.Library("globaltensor", "FRAGMENT")
+_aten_library = torch.library.Library("aten", "IMPL")
 
 Operator = torch._ops.OpOverload
 # All overloads of one name.
@@ -26,6 +27,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 make_wrapper = torch.Tensor._make_wrapper_subclass
+forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 device_constructors = torch.utils._device._device_constructors
 pack_padded_sequence = torch._pack_padded_sequence
 # What Module.to asks before it assigns to a parameter's data.
@@ -139,6 +141,20 @@ def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
 def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Give ``tensor`` the shape, dtype and storage of ``source``, as ``tensor.data = ...`` does."""
     torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+
+
+def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Call ``check(x, y)`` before ``x.data = y`` if either has a ``__torch_dispatch__``.
+
+    No hook of ``y`` sees that statement, but torch first asks this operator whether the two fit.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(target: torch.Tensor, source: torch.Tensor) -> Any:
+        check(target, source)
+        return run_composite(op, (target, source), {})
+
+    _aten_library.impl(op, checked, "PythonTLSSnapshot")
 
 
 def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:

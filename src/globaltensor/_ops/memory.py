@@ -58,9 +58,19 @@ def _view_in_place(op: Operator, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if view is None or declared.name == "set_" or not isinstance(tensor, Wrapper):
         raise RuntimeError(
             f"{declared.name} works on a tensor's storage, which a global tensor does not have. "
-            "Use copy_ to write values, or x.data = y to replace them."
+            "Use copy_ to write values. Between two global tensors, x.set_(y) replaces them."
         )
     rebind(tensor, view(tensor, *args, **kwargs)._state)
+    return tensor
+
+
+def _takes_global_memory(call: dict[str, Any]) -> bool:
+    return isinstance(call["self"], Wrapper) and isinstance(call["source"], Wrapper)
+
+
+@restates(aten.set_.source_Tensor, when=_takes_global_memory)
+def _set(op: Operator, tensor: Any, source: Any) -> Any:
+    rebind(tensor, source._state)
     return tensor
 
 

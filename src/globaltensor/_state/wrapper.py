@@ -10,6 +10,8 @@ import torch
 from globaltensor._state.state import State
 from globaltensor._torch_private import (
     base_of,
+    check_data_assignments,
+    forbid_data_pointer,
     make_wrapper,
     set_data,
     set_lazy_bits,
@@ -46,6 +48,7 @@ def wrap(cls: type[AnyWrapper], state: State) -> AnyWrapper:
     )
     if spec.conj or spec.neg:
         set_lazy_bits(tensor, spec.conj, spec.neg)
+    forbid_data_pointer(tensor)  # or code that reads raw memory would crash
     tensor._state = state
     return tensor
 
@@ -80,6 +83,17 @@ def rebind(tensor: Wrapper, state: State, base: Wrapper | None = None) -> None:
     with without_torch_function():
         set_data(tensor, wrap_alias(tensor if base is None else base, state))
     tensor._state = state.alias(state.spec.as_weight()) if tensor._state.spec.is_weight else state
+
+
+def _check_rebinding(target: torch.Tensor, source: torch.Tensor) -> None:
+    if isinstance(source, Wrapper) and not isinstance(target, Wrapper):
+        raise RuntimeError(
+            "A local tensor cannot take the data of a global one. Convert it, or "
+            "its module, with to_global first, or assign layer.weight = nn.Parameter(x)."
+        )
+
+
+check_data_assignments(_check_rebinding)
 
 
 def state_of(tensor: Wrapper) -> State:

@@ -209,6 +209,7 @@ _ROUTES: dict[Any, Callable[..., Any]] = {
     torch.tensor_split: _tensor_split,
     torch.Tensor.tensor_split: _tensor_split,
     torch.Tensor.register_hook: register_hook,
+    torch.Tensor.data.__set__: lambda tensor, value: setattr(tensor, "data", value),  # type: ignore[attr-defined]
     torch.Tensor.to: _check_device,
     torch.Tensor.cuda: lambda tensor, *args, **kwargs: _check_device(tensor, "cuda"),
 }
