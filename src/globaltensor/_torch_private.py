@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._decomp
+import torch._functorch.pyfunctorch
 import torch.utils._device
 import torch.utils._python_dispatch
 
 _Subclass = TypeVar("_Subclass", bound=torch.Tensor)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _library = torch.library.Library("globaltensor", "FRAGMENT")
@@ -173,6 +175,24 @@ def alias_versioned_with(
         alias = torch.Tensor._make_subclass(cls, versioned.detach())
         set_data(alias, data)
     return alias
+
+
+in_transform = torch._C._are_functorch_transforms_active
+# Whether a tensor is one that a torch.func transform has put around another.
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+outside_transforms = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Make torch.compile call this function, and all that it calls, as it is.
+
+    torch.compiler.disable would import the compiler, which takes seconds, and add to each call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 # The attribute by which torch.nn.Parameter marks a tensor subclass.

@@ -9,8 +9,10 @@ import torch
 from globaltensor._naming import public
 from globaltensor._nn.modules import ModuleSbp, module_to_global, module_to_local
 from globaltensor._nn.trees import children, keeping_ties, leaves, map_leaves, map_tensors
+from globaltensor._tensor.conversions import check_convertible
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tensor.tensor import to_global as tensor_to_global
+from globaltensor._torch_private import is_transformed
 from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement, members
 from globaltensor._values.sbp import Sbp
@@ -57,6 +59,10 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
     def convert(leaf: Any, path: str) -> Any:
         if isinstance(leaf, torch.nn.Module):
             module_to_local(leaf, copy)
+        elif isinstance(leaf, torch.Tensor) and is_transformed(
+            leaf
+        ):  # it may stand for a global one
+            check_convertible(leaf)
         return leaf.to_local(copy=copy) if isinstance(leaf, GlobalTensor) else leaf
 
     return map_leaves(keeping_ties(convert), input)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from globaltensor._torch_private import never_compiled
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import World
 
@@ -55,6 +56,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_refuse_replaced)
 
 
+@never_compiled
 def _refuse_replaced(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:

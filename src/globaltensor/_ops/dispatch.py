@@ -20,6 +20,7 @@ from globaltensor._torch_private import (
     applying_lazy_bits,
     counts_own_writes,
     in_backward,
+    never_compiled,
     without_torch_function,
 )
 from globaltensor._values.arguments import operands
@@ -64,6 +65,7 @@ class _Cached:
 _cache: dict[tuple[Any, ...], _Cached] = {}
 
 
+@never_compiled
 def dispatch(
     cls: type[Wrapper], op: Operator, types: Any, args: Sequence[Any] = (), kwargs: Any = None
 ) -> Any:
@@ -131,7 +133,6 @@ def _scan(
                 refuse_local_gradient()
             states.append(value)
             key.append((value.shape, value.stride(), value.dtype, value.is_conj()))
-            varying.append(fingerprints.of_local(value))
         elif kind is torch.device or isinstance(value, torch.Generator):  # each rank has its own
             key.append((kind, getattr(value, "device", value).type))
         else:
@@ -164,9 +165,22 @@ def _bind(cls: type[Wrapper], step: Step, rank: int) -> Closure:
     else:
         closure = _bind_to_handler(step) if step.handler else bind_to_pieces(cls, step, rank)
         closure = applying_lazy_bits()(closure) if step.has_lazy_bits else closure
-    if step.written and not step.is_restatement and counts_own_writes(step.op):
-        return _counting_writes(step, closure)
-    return closure
+    if step.is_restatement:
+        return closure
+    if step.written and counts_own_writes(step.op):
+        closure = _counting_writes(step, closure)
+    return _comparing_plain(step, closure) if step.plain else closure
+
+
+def _comparing_plain(step: Step, closure: Closure) -> Closure:
+    """A plain operand is read as broadcast. If it varies by rank, the next exchange will tell."""
+    read = [at for at in step.plain if at not in step.written]
+
+    def compare(states: list[Any], args: Any, kwargs: Any, fingerprint: int) -> Any:
+        data = [fingerprints.of_data(states[at]) for at in read if states[at].is_cpu]
+        return closure(states, args, kwargs, fingerprints.combine(fingerprint, *data))
+
+    return compare
 
 
 def _counting_writes(step: Step, closure: Closure) -> Closure:

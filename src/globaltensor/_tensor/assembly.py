@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from globaltensor._tensor.conversions import needs_grad
+from globaltensor._tensor.conversions import check_convertible, needs_grad
 from globaltensor._values.box import Shape
 from globaltensor._values.layout import Layout, check_split_dims
 from globaltensor._values.placement import position
@@ -34,6 +34,7 @@ class Offer(NamedTuple):
 
 def offer_of(local: torch.Tensor, layout: Layout, world: World) -> Offer:
     check_dense(local)
+    check_convertible(local)
     if local.is_meta and layout.placement.type != "meta" and world.rank in layout.ranks:
         raise ValueError('A tensor on "meta" has no data, so it needs a "meta" placement.')
     is_weight = isinstance(local, torch.nn.Parameter)

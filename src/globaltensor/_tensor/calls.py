@@ -18,6 +18,9 @@ from globaltensor._tensor.view_chains import LONGEST_CHAIN, shortened
 from globaltensor._torch_private import (
     SHALLOW_COPY_TEST,
     base_getter,
+    in_transform,
+    is_transformed,
+    never_compiled,
     pack_padded_sequence,
     without_subclass_functions,
 )
@@ -45,6 +48,7 @@ class _Trust(threading.local):
 trust = _Trust()
 
 
+@never_compiled
 def call_on_global(
     cls: type[Wrapper], func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
 ) -> Any:
@@ -60,7 +64,7 @@ def call_on_global(
         if not _ready_on(cls, (*args, *kwargs.values()) if kwargs else args, None):
             args, kwargs = _prepared(cls, func, args, kwargs)
         route = _ROUTES.get(func)
-        if route is None or (result := route(*args, **kwargs)) is NotImplemented:
+        if route is None or in_transform() or (result := route(*args, **kwargs)) is NotImplemented:
             result = func(*args, **kwargs) if kwargs else func(*args)
         if type(result) is cls and result._state.depth < LONGEST_CHAIN:
             return result
@@ -82,6 +86,7 @@ def _ready_on(cls: type[Wrapper], values: Iterable[Any], placement: Any) -> Any:
     return placement
 
 
+@never_compiled
 def call_on_local(
     cls: type[Wrapper], func: Any, types: Sequence[type], args: Any, kwargs: Any
 ) -> Any:
@@ -110,7 +115,7 @@ def adopt(local_class: type[torch.Tensor], result: Any, given: Sequence[torch.Te
 
     def change_class(tensor: torch.Tensor) -> torch.Tensor:
         # `as_subclass` would add a node to the graph, and a leaf would be one no longer.
-        if type(tensor) is torch.Tensor:
+        if type(tensor) is torch.Tensor and not is_transformed(tensor):
             tensor.__class__ = local_class
         return tensor
 
@@ -123,7 +128,7 @@ def _finished(cls: type[Wrapper], result: Any, given: Sequence[Any]) -> Any:
         return adopt(cls._local_class, result, given)
 
     def finish(tensor: Any) -> Any:
-        if type(tensor) is torch.Tensor:
+        if type(tensor) is torch.Tensor and not is_transformed(tensor):
             return as_global(cls, tensor, placement)
         return shortened(tensor) if type(tensor) is cls else tensor
 
@@ -159,6 +164,8 @@ def _prepared(
             if tensor._state.spec.layout.placement == placement or not needs_grad(tensor):
                 return tensor
             return relayout(tensor, replicated(placement), Cause(name, is_operator=True))
+        if is_transformed(tensor):  # it may stand for a global one, which dispatch will see
+            return tensor
         is_number = not isinstance(tensor, cls._local_class) and tensor.ndim == 0
         if not is_number and not trust.is_given:
             raise RuntimeError(

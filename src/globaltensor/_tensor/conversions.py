@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from globaltensor._ops.conversions import (
     GRADIENT_OF_LEAF,
@@ -18,7 +19,12 @@ from globaltensor._state.ledger import Twin, ledger_of
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import AnyWrapper, Wrapper, viewing, wrap
 from globaltensor._tensor.adoption import as_gradient
-from globaltensor._torch_private import alias_versioned_with, base_of, without_torch_function
+from globaltensor._torch_private import (
+    alias_versioned_with,
+    base_of,
+    is_transformed,
+    without_torch_function,
+)
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout
 from globaltensor._values.spec import Spec, contiguous_spec
@@ -38,6 +44,10 @@ def relayout(
     """Return ``tensor`` under ``layout``, differentiably."""
     if layout == tensor._state.spec.layout and grad_layout is None and not copy:
         return tensor
+    primal, tangent = forward_ad.unpack_dual(tensor)
+    if tangent is not None:
+        pair = relayout(primal, layout, cause, grad_layout, copy), relayout(tangent, layout, cause)
+        return forward_ad.make_dual(*pair)  # type: ignore[no-any-return]
     if needs_grad(tensor):
         keep_layout_of_gradient(tensor)
         return _Relayout.apply(tensor, layout, cause, grad_layout)  # type: ignore[no-any-return]
@@ -46,6 +56,7 @@ def relayout(
 
 def to_piece(tensor: Wrapper, copy: bool) -> Any:
     """Return the calling rank's piece, differentiably."""
+    check_convertible(tensor)
     if needs_grad(tensor):
         keep_layout_of_gradient(tensor)
         return _ToPiece.apply(tensor, copy)
@@ -92,6 +103,25 @@ def settle_gradient(leaf: Wrapper) -> None:
             layout = leaf._state.spec.layout
             grad = as_gradient(type(leaf), leaf.grad, layout.placement)
             leaf.grad = relayout(grad, layout, GRADIENT_OF_LEAF, copy=bool(grad._state.mirror))
+
+
+def check_convertible(tensor: torch.Tensor) -> None:
+    """Refuse a tensor of which a change between local and global would lose something."""
+    if hasattr(tensor, "device_mesh"):
+        raise TypeError(
+            "A DTensor is no local tensor. To make a global tensor, convert its piece, "
+            "x.to_local(), or its whole value, x.full_tensor()."
+        )
+    if is_transformed(tensor):
+        raise TypeError(
+            "to_global and to_local cannot convert a tensor that torch.func is transforming, be it "
+            "global or local. Convert it before or after the transform."
+        )
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise TypeError(
+            "A forward-mode tangent cannot pass between a local and a global tensor. "
+            "Convert the primal and the tangent each by itself, and then call make_dual."
+        )
 
 
 def needs_grad(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from globaltensor._torch_private import in_transform, never_compiled, outside_transforms
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -17,6 +19,9 @@ def seen_by_modes(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     def offered(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if has_torch_function_unary(None):  # only a mode has an interest in None
             return handle_torch_function(offered, (), *args, **kwargs)
+        if in_transform():  # which would take hold of the operators on pieces
+            with outside_transforms():
+                return function(*args, **kwargs)
         return function(*args, **kwargs)
 
-    return offered
+    return never_compiled(offered)

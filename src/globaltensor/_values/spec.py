@@ -80,11 +80,6 @@ _interned = lru_cache(maxsize=8192)(Spec)
 def check_dense(tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError("A global tensor is dense: it cannot be sparse, nested or quantized.")
-    if hasattr(tensor, "device_mesh"):
-        raise TypeError(
-            "A DTensor is no local tensor. To make a global tensor, convert its piece, "
-            "x.to_local(), or its whole value, x.full_tensor()."
-        )
 
 
 def spec_of(whole: torch.Tensor, layout: Layout, is_weight: bool = False) -> Spec:
