@@ -162,7 +162,7 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
 def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Exchange all that torch knows of two tensors. Python's attributes stay where they are."""
     torch._C._swap_tensor_impl(tensor, other)
-    tensor._backward_hooks = None  # type: ignore[assignment]  # they went with the grad_fn
+    tensor._backward_hooks = None  # they went with the grad_fn
 
 
 def alias_versioned_with(
@@ -177,10 +177,22 @@ def alias_versioned_with(
     return alias
 
 
+_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
 in_transform = torch._C._are_functorch_transforms_active
-# Whether a tensor is one that a torch.func transform has put around another.
-is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 outside_transforms = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Return whether this is what a transform such as ``vmap`` has put around another tensor."""
+    known = torch._C._functorch
+    return known.is_functorch_wrapped_tensor(tensor) or known.is_legacy_batchedtensor(tensor)
+
+
+def is_traced() -> bool:
+    """Return whether ``make_fx`` or ``torch.jit.trace`` is recording the operators that run."""
+    has_modes = _count_modes() > 0
+    return (has_modes and torch._C._get_dispatch_mode(_PROXY) is not None) or _is_tracing()
 
 
 def never_compiled(function: _Function) -> _Function:

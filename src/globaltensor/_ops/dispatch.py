@@ -20,6 +20,7 @@ from globaltensor._torch_private import (
     applying_lazy_bits,
     counts_own_writes,
     in_backward,
+    is_traced,
     never_compiled,
     without_torch_function,
 )
@@ -72,6 +73,11 @@ def dispatch(
     """This is ``__torch_dispatch__``."""
     if len(types) > 1:  # another subclass of Tensor may know what to do
         return NotImplemented
+    if is_traced():
+        raise RuntimeError(
+            "A trace cannot record what global tensors do on their ranks. Call the function "
+            "itself, and not through make_fx, torch.func.linearize or torch.jit.trace."
+        )
     world = current_world()
     key: list[Any] = [id(op), world.size, _default_dtype()]
     states: list[Any] = []

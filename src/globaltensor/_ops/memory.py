@@ -194,6 +194,12 @@ def _is_same_size(op: Operator, fingerprint: int, first: Any, second: Any) -> An
     return first.shape == second.shape
 
 
+@memory_operator(aten._has_same_storage_numel.default)
+def _has_same_storage_numel(op: Operator, fingerprint: int, *pair: Any) -> Any:
+    """Forward-mode differentiation asks this of every result and its tangent."""
+    return op(*(x._state.spec.meta() if isinstance(x, Wrapper) else x for x in pair))
+
+
 @memory_operator(aten.is_set_to.default)
 def _is_set_to(op: Operator, fingerprint: int, *pair: Any) -> bool:
     if not all(isinstance(x, Wrapper) for x in pair):

@@ -7,7 +7,7 @@ import torch
 from globaltensor._state import fingerprints
 from globaltensor._state.state import Borrowed, State
 from globaltensor._state.wrapper import AnyWrapper, Wrapper, refuse_local_gradient, wrap
-from globaltensor._values.placement import Placement
+from globaltensor._values.placement import Placement, members
 from globaltensor._world.current import current_world
 from globaltensor._world.errors import per_rank
 from globaltensor._world.interface import Intent
@@ -23,7 +23,7 @@ def as_global_if_agreed(
 ) -> AnyWrapper:
     """Adopt a tensor that the user's code may have made, once the ranks have compared it."""
     checksums = current_world().share(Intent("comparing", what), fingerprints.of_data(tensor))
-    texts = {rank: f"checksum {checksums[rank]:08x}" for rank in placement.ranks.flat}
+    texts = {rank: f"checksum {checksums[rank]:08x}" for rank in members(placement)}
     if len(set(texts.values())) > 1:
         rule = f"Here {what} stands for a global tensor, so it must not vary by rank."
         raise RuntimeError(per_rank(rule, texts, "Make it global with to_global(placement, sbp)."))

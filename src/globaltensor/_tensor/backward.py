@@ -15,6 +15,7 @@ from globaltensor._tensor.adoption import as_global, as_gradient
 from globaltensor._tensor.conversions import keep_layout_of_gradient
 from globaltensor._torch_private import (
     accumulated_leaf,
+    is_transformed,
     without_subclass_functions,
     without_torch_function,
     wrap_backward,
@@ -53,7 +54,7 @@ def backward(cls: type[Wrapper], func: Any, types: Sequence[type], args: Any, kw
     with without_subclass_functions():
         return tuple(
             as_gradient(cls, grad, x._state.spec.layout.placement)
-            if isinstance(x, Wrapper) and grad is not None
+            if isinstance(x, Wrapper) and grad is not None and not is_transformed(grad)
             else grad
             for x, grad in zip(args[1], result, strict=True)
         )

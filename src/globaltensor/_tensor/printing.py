@@ -6,14 +6,14 @@ import torch
 
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import Wrapper, state_of
-from globaltensor._torch_private import without_torch_function
+from globaltensor._torch_private import outside_transforms, without_torch_function
 
 _WIDTH = 80
 _INDENT = " " * len("tensor(")
 
 
 def describe(tensor: torch.Tensor) -> str:
-    with without_torch_function():
+    with without_torch_function(), outside_transforms():
         if not isinstance(tensor, Wrapper):
             return _joined(repr(tensor.detach())[:-1], _autograd_details(tensor))
         state = tensor._state
