@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from backends import common_error, on_both, processes, results, simulated
+from layouts import assert_same, on, on_ranks
 
 import globaltensor as flow
 
@@ -353,3 +354,59 @@ def test_load_runs_no_code_from_the_file(path, monkeypatch):
     with pytest.raises(ValueError, match="could run code"):
         flow.load(path)
     assert list(path.parent.iterdir()) == [path]
+
+
+def nested(depth, wrap):
+    tree = torch.ones(2)
+    for _ in range(depth):
+        tree = wrap(tree)
+    return tree
+
+
+def containing_itself():
+    tree = {"w": torch.ones(2), "all": []}
+    tree["all"] += [tree, tree]
+    return tree
+
+
+@pytest.mark.parametrize("rank", [None, 0])
+@pytest.mark.parametrize(
+    "make", [containing_itself, *(partial(nested, n, lambda x: [x]) for n in (201, 5000))]
+)
+@on_ranks(2)
+def test_cyclic_or_deep_checkpoint_is_refused(make, rank, tmp_path):
+    with pytest.raises(ValueError, match=r"nested at most \d+ deep, and none may contain itself"):
+        flow.save(make(), tmp_path / "file", global_dst_rank=rank)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("rank", [None, 0])
+@pytest.mark.parametrize("wrap", [lambda x: [x, x], lambda x: OrderedDict({0: x})])
+@on_ranks(2)
+def test_deepest_checkpoint_opens_also_if_its_parts_repeat(wrap, rank, tmp_path):
+    flow.save(nested(200, wrap), tmp_path / "file", global_dst_rank=0)
+    tree = flow.load(tmp_path / "file", global_src_rank=rank)
+    for _ in range(200):
+        tree = tree[0]
+    assert_same(tree, torch.ones(2))
+
+
+def test_cyclic_file_and_container_are_refused(tmp_path):
+    torch.save(containing_itself(), tmp_path / "file")
+    with pytest.raises(ValueError, match="none may contain itself"):
+        flow.load(tmp_path / "file")
+    with pytest.raises(ValueError, match="none may contain itself"):
+        flow.to_global(containing_itself(), **on("B"))
+
+
+def test_file_as_deep_as_the_first_release_could_write_opens(tmp_path):
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(5000)
+    try:
+        torch.save(nested(499, lambda x: {0: x}), tmp_path / "file")
+    finally:
+        sys.setrecursionlimit(limit)
+    tree = flow.load(tmp_path / "file")
+    for _ in range(499):
+        tree = tree[0]
+    assert_same(tree, torch.ones(2))

@@ -1,10 +1,15 @@
-"""Random short programs give the values and gradients of plain torch, under random layouts."""
+"""Random short programs give the values and gradients of plain torch, under random layouts.
 
+At the end, broadcast copies must agree. A program that hangs meets pytest's faulthandler_timeout.
+"""
+
+import os
 import random
 
 import pytest
 import torch
-from layouts import GRID, assert_same, on, spread
+from layouts import GRID, assert_copies_agree, assert_same, on, spread
+from torch.utils.checkpoint import checkpoint
 
 import globaltensor as flow
 
@@ -18,6 +23,53 @@ def dim_of(x, rng):
 def some_slice(x, rng):
     start = rng.randrange(2)
     return (slice(None),) * dim_of(x, rng) + (slice(start, None, rng.choice([1, 2])),)
+
+
+class SumAndProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x + y, x * y
+
+    @staticmethod
+    def backward(ctx, for_sum, for_product):
+        x, y = ctx.saved_tensors
+        return for_sum + for_product * y, for_sum + for_product * x
+
+
+def checkpointed(x, y, rng):
+    is_reentrant = x.requires_grad and rng.random() < 0.5
+    return checkpoint(lambda a, b: (a * b).sin(), x, y, use_reentrant=is_reentrant)
+
+
+def add_hook(x, y, rng):
+    if type(x) is torch.Tensor:
+        _ = x.grad_fn  # or plain torch crashes on a view whose base was written
+    x.register_hook(lambda grad: grad * 0.5)
+
+
+def reshape_in_place(x, y, rng):
+    """A view is left out, as torch itself then gives it a gradient of the wrong shape."""
+    base = x if x._base is None else x._base
+    rng.choice(
+        [base.t_, base.squeeze_, lambda: base.unsqueeze_(0), lambda: base.transpose_(0, -1)]
+    )()
+
+
+def replace_data(x, y, rng):
+    """Torch would send the gradient of an older view to the wrong place, so there is none."""
+    result = y * 1
+    result.data = x.data if x.shape == y.shape else y.data
+    return result
+
+
+def from_one_local(x, y, rng):
+    """Return two broadcast tensors from the same local memory."""
+    local = torch.randn(x.shape, dtype=x.dtype)
+    pair = local, rng.choice([local, local.transpose(0, -1), local.flatten()[1:]]).detach()
+    if not getattr(x, "is_global", False):
+        return pair
+    return flow.to_global(pair, x.placement, [flow.sbp.broadcast] * len(x.sbp))
 
 
 # Each takes two tensors and a source of choices. Plain torch may refuse the shapes.
@@ -37,6 +89,11 @@ OPERATORS = [
     lambda x, y, rng: torch.dropout(x, 0.3, True),
     lambda x, y, rng: x.clone(),
 ]
+MACHINERY = [
+    lambda x, y, rng: rng.choice(SumAndProduct.apply(x, y)),
+    lambda x, y, rng: torch._foreach_add([x, y], [y, x]),
+    *(checkpointed, replace_data, from_one_local),
+]
 VIEWS = [
     lambda x, y, rng: x[some_slice(x, rng)],
     lambda x, y, rng: x.select(dim_of(x, rng), rng.randrange(2)),
@@ -47,6 +104,7 @@ VIEWS = [
     lambda x, y, rng: x.diagonal(),
     lambda x, y, rng: x.chunk(2, dim_of(x, rng))[-1],
     lambda x, y, rng: x.detach(),
+    lambda x, y, rng: x.data,
 ]
 WRITES = [
     lambda x, y, rng: x.add_(1.5),
@@ -57,6 +115,11 @@ WRITES = [
     lambda x, y, rng: x.zero_(),
     lambda x, y, rng: x.detach().uniform_(),
     lambda x, y, rng: x.__setitem__(some_slice(x, rng), 3.0),
+]
+BOOKKEEPING = [
+    lambda x, y, rng: torch._foreach_mul_([x, y], 1.5),
+    lambda x, y, rng: x.data.mul_(0.5),
+    *(add_hook, reshape_in_place),
 ]
 
 
@@ -82,7 +145,8 @@ def run(steps, leaves):
     for function, seed in steps:
         rng = random.Random(seed)
         result = function(rng.choice(values[-4:]), rng.choice(values), rng)
-        values += [result] if function not in WRITES else []
+        if function not in WRITES + BOOKKEEPING:
+            values += [result] if torch.is_tensor(result) else result
     sum((value * value).sum() for value in values).backward()
     return [*values, *(leaf.grad for leaf in leaves)]
 
@@ -93,19 +157,20 @@ def new_leaves():
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
 
-def valid_program(rng, length=12):
+def valid_program(rng, length=14):
     steps = []
     while len(steps) < length:
-        step = rng.choice(rng.choice([OPERATORS, VIEWS, VIEWS, WRITES, [convert]])), rng.random()
+        kinds = [OPERATORS, MACHINERY, VIEWS, VIEWS, WRITES, BOOKKEEPING, [convert]]
+        step = rng.choice(rng.choice(kinds)), rng.random()
         try:
             run([*steps, step], new_leaves())
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, UserWarning):
             continue
         steps.append(step)
     return steps
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_PROGRAMS", "100"))))
 def test_random_program(seed):
     rng = random.Random(seed)
     steps, ranks = valid_program(rng), rng.choice(PLACEMENTS)
@@ -114,6 +179,8 @@ def test_random_program(seed):
 
     def program():
         leaves = [spread(*pair, ranks) for pair in zip(new_leaves(), layouts, strict=True)]
-        assert_same(run(steps, leaves), expected)
+        actual = run(steps, leaves)
+        assert_same(actual, expected)
+        assert_copies_agree(actual)
 
     flow.simulate(program, 4)

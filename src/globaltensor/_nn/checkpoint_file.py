@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from globaltensor._nn.trees import check_depth
 from globaltensor._torch_private import without_torch_function
 from globaltensor._world.copy import copy
 
@@ -21,13 +22,15 @@ from globaltensor._world.copy import copy
 _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _MAPPINGS = (dict, OrderedDict, Counter)
 _COLLECTIONS = (list, tuple, set)
+# Pickling takes several of the 1000 frames that Python allows for each level.
+_DEEPEST = 200
 _CHUNK_BYTES = 1 << 20
 
 
 def write(obj: Any, path: str | os.PathLike[str]) -> None:
     """Replace the file in one step, so that whatever happens, it is the old one or the new one."""
     with without_torch_function():
-        content = _plain(obj, "obj", {})
+        content = _plain(obj, "obj", 0, {})
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.partial")
     try:
@@ -85,32 +88,39 @@ def _verify_checksums(file: IO[bytes]) -> None:
     file.seek(0)
 
 
-def _plain(node: Any, where: str, tensors: dict[int, torch.Tensor]) -> Any:
-    """Return ``node`` in the types that a file can hold."""
+def _plain(node: Any, where: str, depth: int, done: dict[int, Any]) -> Any:
+    """Return ``node`` in the types that a file can hold. What appears twice is converted once."""
+    if id(node) not in done:
+        done[id(node)] = node, _converted(node, where, depth, done)
+    return done[id(node)][1]
+
+
+def _converted(node: Any, where: str, depth: int, done: dict[int, Any]) -> Any:
     if isinstance(node, torch.Tensor):
         if getattr(node, "is_global", False):
             raise TypeError(
                 f"{where} is a global tensor. To save its whole value, pass global_dst_rank=0 on "
                 "every rank. To save this rank's piece, use to_local()."
             )
-        if id(node) not in tensors:
-            tensors[id(node)] = copy(node.detach(), "cpu")
-        return tensors[id(node)]
+        return copy(node.detach(), "cpu")
     if isinstance(node, np.number | np.bool_):
         node = node.item()
     if type(node) in _VALUES:
         return node
+    check_depth(depth, _DEEPEST, where)
     if isinstance(node, dict):
         result = (type(node) if type(node) in _MAPPINGS else dict)()
         for key, item in node.items():
-            name = _plain(key, f"a key of {where}", tensors)
-            result[name] = _plain(item, f"{where}[{key!r}]", tensors)
+            name = _plain(key, f"a key of {where}", depth + 1, done)
+            result[name] = _plain(item, f"{where}[{key!r}]", depth + 1, done)
         if isinstance(result, OrderedDict):  # a state dict keeps its layers' versions here
-            vars(result).update(_plain(vars(node), f"vars({where})", tensors))
+            vars(result).update(_plain(vars(node), f"vars({where})", depth, done))
         return result
     for kind in _COLLECTIONS:
         if isinstance(node, kind):
-            return kind(_plain(item, f"{where}[{at}]", tensors) for at, item in enumerate(node))
+            return kind(
+                _plain(item, f"{where}[{at}]", depth + 1, done) for at, item in enumerate(node)
+            )
     way_out = "Save its state_dict()" if hasattr(node, "state_dict") else "Convert it to those"
     raise TypeError(
         "A checkpoint holds only tensors, numbers, text and containers of them, but "

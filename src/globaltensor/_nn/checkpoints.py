@@ -10,7 +10,7 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._nn import checkpoint_file
-from globaltensor._nn.trees import keeping_ties, map_tensors
+from globaltensor._nn.trees import map_tensors
 from globaltensor._ops.conversions import converted
 from globaltensor._state import fingerprints
 from globaltensor._state.state import Cause, State
@@ -147,7 +147,7 @@ def _as_local(tensor: torch.Tensor, where: str) -> torch.Tensor:
 
 
 def _map_tensors(change: Callable[[torch.Tensor, str], Any], tree: Any) -> Any:
-    return map_tensors(keeping_ties(change), tree)
+    return map_tensors(change, tree, keeps_ties=True)
 
 
 def _layout_on_named_rank(action: str, argument: str, rank: Any) -> Layout:

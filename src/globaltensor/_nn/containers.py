@@ -8,7 +8,7 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._nn.modules import ModuleSbp, module_to_global, module_to_local
-from globaltensor._nn.trees import children, keeping_ties, leaves, map_leaves, map_tensors
+from globaltensor._nn.trees import children, leaves, map_leaves, map_tensors
 from globaltensor._tensor.conversions import check_convertible
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tensor.tensor import to_global as tensor_to_global
@@ -49,7 +49,7 @@ def to_global(
             return tensor_to_global(leaf, placement, own, label=path, **options)
         return leaf
 
-    return map_leaves(keeping_ties(convert), input)
+    return map_leaves(convert, input, keeps_ties=True)
 
 
 @public("globaltensor.to_local")
@@ -65,7 +65,7 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
             check_convertible(leaf)
         return leaf.to_local(copy=copy) if isinstance(leaf, GlobalTensor) else leaf
 
-    return map_leaves(keeping_ties(convert), input)
+    return map_leaves(convert, input, keeps_ties=True)
 
 
 def _given_to_outsiders(tree: Any, placement: Any) -> Any:
@@ -81,6 +81,10 @@ def _given_to_outsiders(tree: Any, placement: Any) -> Any:
     intent, first = Intent("to_global", "of a container"), members(placement)[0]
     if not any(world.share(intent, tree is None)):
         return tree
-    hollow = keeping_ties(lambda x, path: torch.empty(x.shape, dtype=x.dtype, device="meta"))
-    outline = world.share(intent, map_tensors(hollow, tree) if world.rank == first else None)[first]
+
+    def hollow(x: torch.Tensor, path: str) -> torch.Tensor:
+        return torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+    own = map_tensors(hollow, tree, keeps_ties=True) if world.rank == first else None
+    outline = world.share(intent, own)[first]
     return deepcopy(outline) if tree is None else tree

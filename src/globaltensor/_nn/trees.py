@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 
+Change = Callable[[Any, str], Any]
+# Python allows 1000 frames. This is deeper than any checkpoint that could ever be written.
+_DEEPEST = 500
+
 
 def children(tree: Any) -> list[tuple[Any, str, Any]] | None:
     """Return a container's items, each with its key and its path. Anything else gives None."""
@@ -25,48 +29,67 @@ def children(tree: Any) -> list[tuple[Any, str, Any]] | None:
     return None
 
 
-def leaves(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
+def check_depth(depth: int, deepest: int, path: str) -> None:
+    if depth >= deepest:
+        raise ValueError(
+            f"Containers may be nested at most {deepest} deep, and none may contain itself. "
+            f"Flatten the one at {path[:60]}..."
+        )
+
+
+def leaves(tree: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if (items := children(tree)) is None:
         yield path, tree
-    for _, step, item in items or ():
-        yield from leaves(item, path + step)
+        return
+    check_depth(depth, _DEEPEST, path)
+    for _, step, item in items:
+        yield from leaves(item, path + step, depth + 1)
 
 
-def map_leaves(change: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:
-    """Rebuild the containers with ``change(leaf, path)``."""
-    if (items := children(tree)) is None:
-        return change(tree, path)
-    changed = {key: map_leaves(change, item, path + step) for key, step, item in items}
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))(list(changed.values()))
-    is_mapping = isinstance(tree, dict | UserDict)
-    if not is_mapping and all(changed[key] is item for key, _, item in items):
-        return tree
-    tree = shallow_copy(tree)
+def map_leaves(change: Change, tree: Any, path: str = "", *, keeps_ties: bool = False) -> Any:
+    """Rebuild the containers with ``change(leaf, path)``.
+
+    With ``keeps_ties``, a leaf or a container is changed only once, however often it appears.
+    """
+    return _mapped(change, tree, path, 0, {} if keeps_ties else None)
+
+
+def _mapped(change: Change, node: Any, path: str, depth: int, done: dict[int, Any] | None) -> Any:
+    if done and id(node) in done:
+        return done[id(node)][1]
+    if (items := children(node)) is None:
+        result = change(node, path)
+    else:
+        check_depth(depth, _DEEPEST, path)
+        changed = {}
+        for key, step, item in items:  # a comprehension would take a second frame for each level
+            changed[key] = _mapped(change, item, path + step, depth + 1, done)
+        result = _rebuilt(node, changed)
+    if done is not None:
+        done[id(node)] = node, result  # no other object gets the id while this one lives
+    return result
+
+
+def _rebuilt(container: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(container, list | tuple):
+        return getattr(container, "_make", type(container))(list(changed.values()))
+    is_mapping = isinstance(container, dict | UserDict)
+    if not is_mapping and all(item is getattr(container, key) for key, item in changed.items()):
+        return container
+    container = shallow_copy(container)
     for key, item in changed.items():
         if is_mapping:
-            tree[key] = item
+            container[key] = item
         else:
-            object.__setattr__(tree, key, item)
-    return tree
+            object.__setattr__(container, key, item)
+    return container
 
 
-def map_tensors(change: Callable[[torch.Tensor, str], Any], tree: Any, path: str = "") -> Any:
-    return map_leaves(lambda x, at: change(x, at) if torch.is_tensor(x) else x, tree, path)
+def map_tensors(change: Change, tree: Any, path: str = "", *, keeps_ties: bool = False) -> Any:
+    def change_tensor(leaf: Any, path: str) -> Any:
+        return change(leaf, path) if torch.is_tensor(leaf) else leaf
 
-
-def keeping_ties(change: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    """Change a tensor or a module only once, however often it appears."""
-    changed: dict[int, Any] = {}
-
-    def once(leaf: Any, path: str) -> Any:
-        if not isinstance(leaf, torch.Tensor | torch.nn.Module):
-            return change(leaf, path)
-        if id(leaf) not in changed:
-            changed[id(leaf)] = change(leaf, path)
-        return changed[id(leaf)]
-
-    return once
+    return map_leaves(change_tensor, tree, path, keeps_ties=keeps_ties)
 
 
 def named_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
