@@ -104,3 +104,30 @@ def test_replaced_parameter_can_still_be_used_alone():
     assert_same(torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(weight))
     step(weight.mul, torch.optim.SGD([weight], lr=0.25), 1.0)
     assert_same(weight, torch.full((2, 2), 0.5))
+
+
+@on_ranks(2)
+def test_module_split_on_meta_is_initialised_in_slices():
+    def initialised(layer):
+        torch.manual_seed(5)
+        layer.to_empty(device="cpu").reset_parameters()
+        for number, block in enumerate(layer.weight.detach().chunk(3), 1):
+            nn.init.trunc_normal_(block, std=0.1 * number)
+        return list(layer.parameters())
+
+    layer = nn.Linear(4, 9, device="meta")
+    flow.to_global(layer, flow.placement("meta", [0, 1]), flow.sbp.broadcast)
+    flow.to_global(layer, sbp=flow.sbp.split(0))
+    assert_same(initialised(layer), initialised(nn.Linear(4, 9, device="meta")))
+    assert layer.weight.sbp == (flow.sbp.split(0),)
+
+
+@on_ranks(2)
+def test_state_that_is_assigned_keeps_the_placement_it_was_loaded_on(tmp_path):
+    model, reference = flow.to_global(nn.Linear(2, 2), **on("B")), tied_layers()[0]
+    flow.save(reference.state_dict(), tmp_path / "weights.pt", global_dst_rank=0)
+    model.load_state_dict(flow.load(tmp_path / "weights.pt", global_src_rank=0), assign=True)
+    with pytest.raises(RuntimeError, match="one placement"):
+        model(flow.ones(4, 2, **on("S0")))
+    flow.to_global(model, **on("B"))
+    assert_same(model(flow.ones(4, 2, **on("S0"))), reference(torch.ones(4, 2)))

@@ -88,6 +88,13 @@ def test_second_tensor_is_a_copy_if_only_the_giver_reuses_its_memory():
 
 
 @on_ranks(2)
+def test_piece_that_receives_a_broadcast_is_left_as_it_was():
+    x, rank = flow.tensor(matrix(), **on("B")), flow.env.get_rank()
+    piece = x.to_local().add_(rank)
+    assert_same([piece.to_global(**on("B")), piece], [matrix(), matrix() + rank])
+
+
+@on_ranks(2)
 def test_memory_is_shared_again_once_its_holder_is_gone():
     local = matrix()
     for sbp in ["B", "S0"] * 20:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from globaltensor._state import fingerprints
 from globaltensor._state.state import Mirror, State
 from globaltensor._state.wrapper import viewing
 from globaltensor._values.box import Shape
@@ -52,6 +53,8 @@ class Claim(NamedTuple):
     # Whether sharing it as it is would let broadcast copies drift apart.
     would_drift: bool = False
     is_tied_parameter: bool = False
+    # Of a tensor that a twin's broadcast would overwrite, which must not change it.
+    checksum: int | None = None
 
 
 class Ledger:
@@ -81,10 +84,12 @@ class Ledger:
         twin = next(filter(None, (_as_twin(span, layout, *pair) for pair in found)), None)
         shared = [(x, holder) for x, holder in found if holder.piece.data_ptr() == x.span.start]
         own = _parameter_id(local) if span.is_dense else None
+        is_at_stake = twin and layout.has_copies and any(twin.holder is x for _, x in shared)
         return Claim(
             twin and (twin.holder.fingerprint(), twin.geometry),
             any(layout.has_copies or holder.spec.layout.has_copies for _, holder in shared),
             any(own and x.parameter not in (None, own) and x.span.is_dense for x, _ in shared),
+            fingerprints.of_data(local) if is_at_stake else None,
         ), twin
 
     def _overlapping(self, span: Span) -> list[tuple[Entry, State | Mirror]]:

@@ -79,14 +79,18 @@ def assemble(action: str, layout: Layout, offers: tuple[Offer, ...]) -> Offer:
     )
 
 
-def check_copies(
-    layout: Layout, shape: Shape, checksums: Mapping[int, int], rule: str, way_out: str
-) -> None:
-    """Raise if ranks that hold the same part of a tensor have different data."""
+def copies_agree(layout: Layout, shape: Shape, checksums: Mapping[int, int]) -> bool:
+    """Return whether those of these ranks that hold the same part have the same data."""
     parts = {
         rank: (layout.box(shape, rank), layout.index_along(partial_sum, rank)) for rank in checksums
     }
-    if len({(parts[rank], checksums[rank]) for rank in checksums}) > len(set(parts.values())):
+    return len({(parts[rank], checksums[rank]) for rank in checksums}) == len(set(parts.values()))
+
+
+def check_copies(
+    layout: Layout, shape: Shape, checksums: Mapping[int, int], rule: str, way_out: str
+) -> None:
+    if not copies_agree(layout, shape, checksums):
         texts = {rank: f"checksum {value:08x}" for rank, value in checksums.items()}
         raise ValueError(per_rank(rule, texts, way_out))
 

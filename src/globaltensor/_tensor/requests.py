@@ -1,5 +1,6 @@
 """A user's call of ``to_global``: its arguments are checked, with the other ranks if need be."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,8 +8,16 @@ import torch
 from globaltensor._ops.conversions import TO_GLOBAL
 from globaltensor._state.ledger import Claim, ledger_of
 from globaltensor._state.wrapper import AnyWrapper, state_of
-from globaltensor._tensor.assembly import Offer, agree_on_layout, assemble, assume_equal, offer_of
+from globaltensor._tensor.assembly import (
+    Offer,
+    agree_on_layout,
+    assemble,
+    assume_equal,
+    copies_agree,
+    offer_of,
+)
 from globaltensor._tensor.conversions import from_pieces, relayout
+from globaltensor._values.box import Shape
 from globaltensor._values.layout import Layout, check_split_dims, parse_layout
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
@@ -42,14 +51,14 @@ def local_to_global(
 
     if not check_meta and _needs_no_asking((parsed := parse())[0], world.size):
         layout, (offer, claim) = parsed
-        whole, claims = assume_equal(layout, offer), {claim}
+        whole, claims = assume_equal(layout, offer), {world.rank: claim}
     else:
         intent = Intent("to_global", f"of the local tensor {label}".rstrip())
         layout, notes = agree_on_layout(world, intent, parse)
         whole = assemble("to_global", layout, tuple(offer for offer, _ in notes))
-        claims = {notes[rank][1] for rank in layout.ranks}
-    if len({claim.twin for claim in claims}) > 1 or not next(iter(claims)).twin:
-        twin, copy = None, copy or _needs_copy(claims)
+        claims = {rank: notes[rank][1] for rank in layout.ranks}
+    if not _are_twins(layout, whole.shape, claims):
+        twin, copy = None, copy or _needs_copy(claims.values())
     world.serial = whole.serial + 1
     options: dict[str, Any] = {"copy": copy, "requires_grad": whole.requires_grad, "twin": twin}
     return from_pieces(cls, local, whole.spec(layout), world.serial, **options)
@@ -60,7 +69,13 @@ def _needs_no_asking(layout: Layout, world_size: int) -> bool:
     return len(layout.ranks) == world_size and not layout.has_copies
 
 
-def _needs_copy(claims: set[Claim]) -> bool:
+def _are_twins(layout: Layout, shape: Shape, claims: dict[int, Claim]) -> bool:
+    twins = {claim.twin for claim in claims.values()}
+    data = {rank: claim.checksum for rank, claim in claims.items() if claim.checksum is not None}
+    return len(twins) == 1 and None not in twins and copies_agree(layout, shape, data)
+
+
+def _needs_copy(claims: Collection[Claim]) -> bool:
     if any(claim.would_drift and claim.is_tied_parameter for claim in claims):
         raise ValueError(
             "This parameter shares memory with one that is global already, and the two cannot stay "
