@@ -24,6 +24,8 @@ add_docstr(
         TypeError: If ``obj`` holds a type that a checkpoint cannot, or holds a global tensor and
             there is no ``global_dst_rank``.
         ValueError: If ``global_dst_rank`` is not a rank of the world, or differs between ranks.
+            Also if the ranks' copies of a broadcast tensor differ, or if containers are nested
+            more than 200 deep or contain themselves.
         OSError: If the file cannot be written, as on a full disk. With ``global_dst_rank``, every
             rank raises it.
         RuntimeError: If a tensor is on ``meta``, and so has no data.
@@ -71,7 +73,8 @@ add_docstr(
     Raises:
         OSError: If the file is missing or cannot be opened. With ``global_src_rank``, every rank
             raises it.
-        ValueError: If the file is damaged or holds other objects, likewise on every rank. Also if
+        ValueError: If the file is damaged, holds other objects, or has containers that are nested
+            more than 500 deep or contain themselves, likewise on every rank. Also if
             ``global_src_rank`` is not a rank of the world, or differs between ranks.
 
     Note:

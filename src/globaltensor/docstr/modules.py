@@ -66,13 +66,19 @@ add_docstr(
     Raises:
         TypeError: As for :meth:`globaltensor.Tensor.to_global`.
         ValueError: Likewise; also if a dict is given for a local module, or a pattern matches
-            nothing.
+            nothing, or the conversion would untie two parameters that require a gradient.
         OutOfStepError: If the ranks' modules do not have the same tensors.
 
     Note:
         The module changes in place, but its local parameters are **replaced** with global ones, so
-        create the optimizer afterwards. From global to global, a parameter stays the same object,
-        unless it moves to or from ``"meta"``. Gradient hooks carry over to a replacement.
+        create the optimizer afterwards. An older one raises in ``step``. From global to global, a
+        parameter stays the same object, unless it moves to or from ``"meta"``. Gradient hooks
+        carry over to a replacement.
+
+    Note:
+        Modules that share a parameter may be converted by separate calls, with the same placement
+        and SBP. Two parameters that share only their ``data`` stay tied when they become global,
+        but cannot change their layout afterwards.
 
     Note:
         A local module under ``split`` is **concatenated**, so its parameters grow. To shard a

@@ -126,7 +126,7 @@ add_docstr(
         sbp: One entry for each axis of ``placement``. Required.
         check_meta: Whether the ranks compare placement, SBP, shape and dtype. If not, each rank
             assumes that the others' pieces have the shape of its own. They compare regardless if
-            a rank is outside the placement, as it must learn the shape.
+            a rank is outside the placement, as it must learn the shape, and under ``broadcast``.
         copy: Whether the piece is a copy of this tensor.
 
     Returns:
@@ -134,7 +134,8 @@ add_docstr(
 
     Raises:
         RuntimeError: If this tensor is global already.
-        TypeError: If an argument has the wrong type, or the tensor is sparse, nested or quantized.
+        TypeError: If an argument has the wrong type, or the tensor is sparse, nested, quantized or
+            a DTensor.
         ValueError: If the layout is missing, invalid or different between ranks, the dtypes
             differ, or the shapes do not fit ``sbp``. Every rank raises the same error.
 
@@ -144,6 +145,7 @@ add_docstr(
     Note:
         The piece shares memory with this tensor, unless ``copy`` is set or the device differs. A
         rank that receives a broadcast gets new memory, and its own tensor is left as it was.
+        :doc:`/concepts/views` says what happens if another global tensor has that memory already.
 
     Example:
         >>> import globaltensor as flow
@@ -360,6 +362,10 @@ add_docstr(
     Note:
         On a global tensor this gathers the value on every rank of the world, so all must call it,
         also those outside the placement.
+
+    Note:
+        The array is detached from autograd. Arithmetic with NumPy, as in ``x * array``, raises if
+        ``x`` requires a gradient, as it does in torch.
 
     Example:
         >>> import globaltensor as flow
