@@ -54,31 +54,39 @@ class FakeNccl:
         calls["connect"] += 1
         self._gloo = dist.ProcessGroupGloo(*self._arguments)
 
+    @staticmethod
+    def for_gloo(tensors):
+        return tensors
+
     def _launch(self, name, start):
         self._kernels.append(_Kernel(name, start))
         return self._kernels[-1]
 
+    def _collective(self, name, *tensors):
+        tensors = self.for_gloo(tensors)
+        return self._launch(name, lambda: [getattr(self._gloo, name)(*tensors)])
+
     def allreduce(self, tensors):
         assert tensors[0].dtype not in (torch.int16, torch.bool)
-        return self._launch("allreduce", lambda: [self._gloo.allreduce(tensors)])
+        return self._collective("allreduce", tensors)
 
     def reduce_scatter(self, *tensors):
-        return self._launch("reduce_scatter", lambda: [self._gloo.reduce_scatter(*tensors)])
+        return self._collective("reduce_scatter", *tensors)
 
     def allgather(self, *tensors):
-        return self._launch("allgather", lambda: [self._gloo.allgather(*tensors)])
+        return self._collective("allgather", *tensors)
 
     def alltoall(self, *tensors):
-        return self._launch("alltoall", lambda: [self._gloo.alltoall(*tensors)])
+        return self._collective("alltoall", *tensors)
 
     def _start_coalescing(self):
         self._batch = []
 
     def send(self, tensors, peer, tag):
-        self._batch.append((self._gloo.send, tensors, peer))
+        self._batch.append((self._gloo.send, self.for_gloo(tensors), peer))
 
     def recv(self, tensors, peer, tag):
-        self._batch.append((self._gloo.recv, tensors, peer))
+        self._batch.append((self._gloo.recv, self.for_gloo(tensors), peer))
 
     def _end_coalescing(self):
         batch = self.__dict__.pop("_batch")
