@@ -1,5 +1,7 @@
 """Every signature of every built-in rule gives the unsplit result, and sends nothing."""
 
+import re
+
 import pytest
 import torch
 from layouts import assert_same, plain, sbp_of, spread
@@ -16,6 +18,8 @@ from globaltensor._values.sbp import short_name
 
 aten = torch.ops.aten
 DECLARED = {str(op): (rule, op) for rule in RULES for op in rule.ops}
+# tests/cuda checks these.
+ONLY_ON_CUDA = re.compile(r"(flash|efficient|cudnn)_attention(_backward)?\.")
 WIDE = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
@@ -31,6 +35,7 @@ def check_signatures(rule, call):
     def result_for(tensors):
         args, kwargs = substitute(call.args, call.kwargs, tensors)
         args = [WIDE.get(arg, arg) if isinstance(arg, torch.dtype) else arg for arg in args]
+        torch.manual_seed(0)
         # Under autograd, torch would take a composite such as linear apart.
         with torch.inference_mode():
             return tensors_in([call.op(*args, **kwargs)])
@@ -61,7 +66,8 @@ def test_every_signature_of_every_example(name, world_size):
     for call in calls:
         assert registry.entry_of(call.op).rules[0] is rule
         assert rule.covers(call)
-        flow.simulate(lambda call=call: check_signatures(rule, call), world_size)
+        if not ONLY_ON_CUDA.search(name):
+            flow.simulate(lambda call=call: check_signatures(rule, call), world_size)
 
 
 @pytest.mark.parametrize("name", DECLARED)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from globaltensor._ops.bindings import binding_of
-from globaltensor._ops.prediction import UNKNOWN, predicted
-from globaltensor._ops.random import does_draw, reads_only_shape
+from globaltensor._ops.prediction import UNKNOWN, predicted, results_on_host
+from globaltensor._ops.random import SEEDS, does_draw, reads_only_shape
 from globaltensor._ops.registry import Handler, entry_of, handler_for
 from globaltensor._rules.call import Call
 from globaltensor._rules.choice import choose
 from globaltensor._rules.notation import Signature, all_broadcast
-from globaltensor._rules.rule import Kernel
+from globaltensor._rules.rule import Kernel, RandomRule
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import Wrapper, common_placement
 from globaltensor._torch_private import Operator, schema
@@ -51,6 +51,7 @@ class Step(NamedTuple):
     on_world: bool = False
     draws: bool = False
     # or on pieces. Then this is the result, with a Spec or a Written in place of each tensor.
+    # A step that draws by a rule has both: its whole tensors are pieces, padded with zeros.
     result: Any = None
     outputs: Sequence[Spec] = ()
     # The rule's kernel if it has one, or else the function that calls the operator.
@@ -87,9 +88,14 @@ def decide(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world_size
         return _by_handler(step, handler)
     draws = does_draw(op, named)
     names_device = isinstance(kwargs.get("device"), torch.device) and not makes_tensor_on_device(op)
-    if draws or names_device or set(step.written) & set(step.plain):
-        return _on_world(step, world_size, draws)
-    return _on_pieces(step, args, kwargs) or _on_world(step, world_size, draws)
+    needs_wholes = draws and not any(isinstance(x, RandomRule) for x in entry_of(op).rules)
+    if needs_wholes or names_device or set(step.written) & set(step.plain):
+        step = _on_world(step, world_size, draws)
+    elif on_pieces := _on_pieces(step, args, kwargs):
+        step = on_pieces._replace(on_world=draws, draws=draws)
+    else:
+        step = _on_world(step, world_size, draws)
+    return _leaving_seeds(step, named)
 
 
 def _as_given(
@@ -134,6 +140,16 @@ def _on_world(step: Step, world_size: int, draws: bool) -> Step:
     )
 
 
+def _leaving_seeds(step: Step, named: dict[str, Any]) -> Step:
+    """A CUDA kernel may read its seed on the CPU, so that stays on the type of device it is on."""
+    names = (name for name, value in named.items() for _ in arguments.tensors_in([value]))
+    layouts = [
+        layout.with_type(spec.layout.placement.type) if name in SEEDS else layout
+        for name, spec, layout in zip(names, step.inputs, step.layouts, strict=True)
+    ]
+    return step._replace(layouts=layouts)
+
+
 def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
     """Return None if only the values can tell what the operator returns, or that it raises."""
     op, placement, inputs, written = step.op, step.placement, step.inputs, step.written
@@ -159,12 +175,14 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
     produced = _layouts(placement, [signature.outputs for signature in choice])
     is_view = declared.is_view or declared.name == "_unsafe_view"
     is_weight = inputs[0].is_weight and (is_view or declared.name in _WEIGHT_KEEPERS)
+    on_host = set(map(id, results_on_host(op, result, placement.type)))
     outputs: list[Spec] = []
 
     def described(value: Any) -> Any:
-        if value is None:
-            return None
+        if not isinstance(value, torch.Tensor):
+            return value
         layout = next(produced)
+        layout = layout.with_type("cpu") if id(value) in on_host else layout
         if id(value) in targets:
             given = [*enumerate(args), *kwargs.items()]
             return Written(next(at for at, argument in given if argument is value))

@@ -135,8 +135,8 @@ def _wrapping(
     cls: type[Wrapper], step: Step, predicted: Any, numbered: Iterator[tuple[int, Shape]]
 ) -> Wrapping:
     """Return what turns this part of the kernel's result into global tensors."""
-    if predicted is None:
-        return lambda *_: None
+    if predicted is None or isinstance(predicted, int):
+        return lambda *_: predicted
     if isinstance(predicted, Written):
         at = predicted.argument
         return lambda _, states, args, kwargs, __: args[at] if type(at) is int else kwargs[at]

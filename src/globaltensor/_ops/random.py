@@ -11,9 +11,14 @@ from globaltensor._torch_private import Operator, schema
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
 
+# The arguments in which a backward kernel gets the state of its forward's generator.
+SEEDS = "philox_seed", "philox_offset"
+
 
 def may_draw(op: Operator) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+    """The backward of fused attention counts too, as it draws its dropout again from a seed."""
+    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
+    return is_tagged or any(argument.name in SEEDS for argument in schema(op).arguments)
 
 
 def does_draw(op: Operator, arguments: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """Binds a step that runs on whole tensors, on every rank of the world.
 
 This serves when shapes alone cannot tell the result, and for operators that draw random numbers.
+One that draws by a rule gathers nothing: each rank pads its pieces with zeros to the whole shapes.
 """
 
 from contextlib import nullcontext
@@ -13,12 +14,13 @@ from globaltensor._ops.deciding import Step, map_results
 from globaltensor._ops.pieces import Arguments, Closure, Keywords
 from globaltensor._ops.random import drawing_alike
 from globaltensor._state import fingerprints
-from globaltensor._state.state import from_whole
+from globaltensor._state.state import State, from_whole
 from globaltensor._state.wrapper import Wrapper, rebind, wrap
 from globaltensor._torch_private import applying_lazy_bits, schema
 from globaltensor._values import arguments
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, replicated
+from globaltensor._values.spec import Spec, spec_of
 from globaltensor._world.copy import copy
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
@@ -33,7 +35,7 @@ def bind_to_wholes(cls: type[Wrapper], step: Step) -> Closure:
         device = piece_device(step.placement.type, world)
         for at in targets:
             states[at].check_writable()
-        wholes = [_whole(step, at, x, device) for at, x in enumerate(operands)]
+        wholes = [_whole(step, at, x) for at, x in enumerate(operands)]
         args, kwargs = arguments.substitute(args, kwargs, wholes)
         if isinstance(named := kwargs.get("device"), torch.device) and named.type == device.type:
             kwargs["device"] = device  # each rank has its own
@@ -45,30 +47,51 @@ def bind_to_wholes(cls: type[Wrapper], step: Step) -> Closure:
         for at in targets:
             _write(operands[at], wholes[at], next(numbered))
         returned = {id(wholes[at]): operands[at] for at in step.written}
+        predictions = iter(step.result or ())
 
         def wrapped(value: Any) -> Any:
+            predicted = next(predictions, None)
             if not isinstance(value, torch.Tensor) or id(value) in returned:
                 return returned.get(id(value), value)
             if schema(step.op).is_view:
                 raise RuntimeError(f"{step.op} cannot make a view of a global tensor.")
-            return wrap(cls, from_whole(value, _layout_of(step, value), world, next(numbered)))
+            layout = predicted.layout if predicted else _layout_of(step, value)
+            return wrap(cls, _kept(value, layout.with_type(value.device.type), next(numbered)))
 
         return map_results(wrapped, result)
 
     return closure
 
 
-def _whole(step: Step, at: int, operand: Any, device: torch.device) -> Any:
+def _whole(step: Step, at: int, operand: Any) -> Any:
     """The strides are those of a single process, as the order of random draws follows them."""
-    spec = step.inputs[at]
+    spec, layout = step.inputs[at], step.layouts[at]
     if at in step.plain:
         return operand
+    device = piece_device(layout.placement.type, current_world())
+    if step.outputs:
+        return _padded(operand._state.read_as(layout, step.cause), spec, layout, device)
     if at == 0 and not step.reads_values:
         return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device)
     whole = copy(operand._state.gather(step.cause), device)
     if whole.stride() == spec.stride or spec.may_overlap:
         return whole
     return whole.new_empty_strided(spec.shape, spec.stride).copy_(whole)
+
+
+def _padded(piece: torch.Tensor, spec: Spec, layout: Layout, device: torch.device) -> torch.Tensor:
+    whole = torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device).zero_()
+    if (box := layout.box(spec.shape, current_world().rank)) is not None:
+        # An expanded tensor, such as a mask, stays small: its repeated items are written once.
+        once = tuple(slice(None if stride else 1) for stride in spec.stride)
+        whole[tuple(slice(part.start, part.stop) for part in box)][once].copy_(piece[once])
+    return whole
+
+
+def _kept(result: torch.Tensor, layout: Layout, fingerprint: int) -> State:
+    """Keep this rank's piece. Under P that is all of what it computed from its own term."""
+    state = from_whole(result, layout.inherited_by(result.ndim), current_world(), fingerprint)
+    return State(state.piece, spec_of(state.spec.meta(), layout), state.world, fingerprint)
 
 
 def _layout_of(step: Step, result: torch.Tensor) -> Layout:

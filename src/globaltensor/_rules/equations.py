@@ -1,13 +1,14 @@
 """Equations that depend on an operator's arguments. Each is shown with one call."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from string import ascii_letters
 
 import torch
 
-from globaltensor._rules.call import Call, example_call, ids, like  # noqa: F401 (for the examples)
+from globaltensor._rules.call import Call, Operand, example_call, ids, like  # noqa: F401 (examples)
 from globaltensor._rules.notation import WHOLE, tensor_arguments
+from globaltensor._torch_private import schema
 
 aten = torch.ops.aten
 # Torch allows 64 dimensions.
@@ -36,15 +37,19 @@ def _resized_dims(call: Call) -> set[int]:
     return {dim for dim, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1}
 
 
+def _term_by_term(call: Call, term: Callable[[Operand], str]) -> str:
+    terms = {x.slot: term(x) for x in (*call.inputs, *call.outputs)}
+    slots = tensor_arguments(call.op), range(len(schema(call.op).returned_arguments))
+    return "->".join(",".join(terms.get(slot, "") for slot in side) for side in slots)
+
+
 def no_split(call: Call) -> str:
     """Every dimension must stay whole.
 
     >>> no_split(example_call(aten.mv, like(4, 6), like(6)))
     '__,_->_'
     """
-    terms = {x.slot: WHOLE * len(x.shape) for x in (*call.inputs, *call.outputs)}
-    inputs = (terms.get(name, "") for name in tensor_arguments(call.op))
-    return f"{','.join(inputs)}->{','.join(terms[x.slot] for x in call.outputs)}"
+    return _term_by_term(call, lambda x: WHOLE * len(x.shape))
 
 
 def along_dim(call: Call) -> str:
@@ -234,16 +239,18 @@ def group_norm(call: Call) -> str:
 
 
 def attention(call: Call) -> str:
-    """The batch and the heads may be split. The mask has all four dimensions, or the last two.
+    """The batch and the heads may be split, in all tensors but seeds and masks that lack them.
 
     >>> op, x = aten._scaled_dot_product_flash_attention_for_cpu, like(3, 4, 5, 6)
     >>> attention(example_call(op, x, x, x, attn_mask=like(5, 5)))
     'bh__,bh__,bh__,__->bh__,bh_'
     """
-    mask = "__" if call["attn_mask"] is not None and call["attn_mask"].ndim == 2 else "bh__"
-    if "grad_out" in call.arguments:
-        return f"bh__,bh__,bh__,bh__,bh__,bh_,{mask}->bh__"
-    return f"bh__,bh__,bh__,{mask}->bh__,bh_"
+
+    def term(x: Operand) -> str:
+        has_heads = len(x.shape) >= (4 if x.slot in ("attn_mask", "attn_bias") else 3)
+        return ("bh" * has_heads).ljust(len(x.shape), WHOLE)
+
+    return _term_by_term(call, term)
 
 
 def embedding_backward(call: Call) -> str:

@@ -6,8 +6,12 @@ import torch
 
 from globaltensor._rules.call import Call
 from globaltensor._rules.rule import Kernel, Pieces
-from globaltensor._torch_private import Operator
+from globaltensor._torch_private import Operator, schema
 from globaltensor._values.box import Box, whole
+
+_READ_BY_ROWS = "query", "key", "value", "attn_bias", "out"
+# In bytes.
+_CUDA_ROW_ALIGNMENT = 16
 
 
 def with_piece_shape(position: int) -> Kernel:
@@ -27,6 +31,30 @@ def with_piece_batch_size(position: int) -> Kernel:
         return op(*tensors, len(args[0]), *args[position + 1 :])
 
     return kernel
+
+
+def with_aligned_rows(pieces: Pieces, op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Torch checks the strides of the whole before it picks a fused kernel. A piece has its own."""
+    names = (argument.name for argument in schema(op).arguments)
+    named = zip(names, args, strict=False)
+    return op(*(_aligned(x) if name in _READ_BY_ROWS else x for name, x in named), **kwargs)
+
+
+def _aligned(x: torch.Tensor | None) -> torch.Tensor | None:
+    if x is None:
+        return None
+    unit = _CUDA_ROW_ALIGNMENT // x.itemsize if x.is_cuda else 1
+    *steps, last = x.stride()
+    if last == 1 and not any(step % unit for step in (*steps, x.storage_offset())):
+        return x
+    *others, length = x.shape
+    return x.new_empty(*others, length + -length % unit)[..., :length].copy_(x)
+
+
+def with_full_buffer(pieces: Pieces, op: Operator, x: torch.Tensor) -> Any:
+    """The buffer of ``log_sigmoid`` is empty on CUDA, whose backward never reads it."""
+    result, buffer = op(x)
+    return result, buffer if buffer.shape == x.shape else x.new_zeros(()).expand(x.shape)
 
 
 def view_piece(pieces: Pieces, op: Operator, piece: torch.Tensor, *_: Any) -> torch.Tensor:

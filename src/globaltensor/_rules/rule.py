@@ -94,6 +94,17 @@ class ShapeOnlyRule(Rule):
         return [*kept, Signature((partial_sum,), (broadcast,))]
 
 
+class RandomRule(Rule):
+    """For an operator whose random numbers depend on positions in the whole, but on no values.
+
+    If it draws, each rank runs it on whole tensors that are zero outside its pieces.
+    """
+
+    @property
+    def is_pointwise(self) -> bool:
+        return False  # whether it draws depends on its numbers
+
+
 def split_example(example: Example) -> tuple[Sequence[Any], dict[str, Any]]:
     """Return the positional and the keyword arguments."""
     has_keywords = bool(example) and isinstance(example[-1], dict)

@@ -4,6 +4,8 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch.backends import cuda
 
 from globaltensor._state.wrapper import Wrapper
 from globaltensor._tensor.products import autocast, check_broadcasts, matmul
@@ -21,14 +23,16 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Take the steps of torch's plain way, or return NotImplemented to leave the call to torch."""
-    are_global = all(isinstance(x, Wrapper) for x in (query, key, value))
-    if not are_global or _is_fused(query, key, value, attn_mask, dropout_p):
+    """Use a fused kernel, or take torch's plain steps. Leave an invalid call to torch."""
+    if not all(isinstance(x, Wrapper) for x in (query, key, value)):
         return NotImplemented
     query, key, value = map(autocast, (query, key, value))
+    attn_mask = autocast(attn_mask) if isinstance(attn_mask, Wrapper) else attn_mask
+    call = query, key, value, attn_mask, dropout_p, is_causal
+    if _is_fused(*call, enable_gqa):
+        return F.scaled_dot_product_attention(*call, scale=scale, enable_gqa=enable_gqa)
     dtype = query.dtype
     mask_dtypes = () if is_causal else (torch.bool, torch.float32, dtype)
-    attn_mask = autocast(attn_mask) if isinstance(attn_mask, Wrapper) else attn_mask
     is_valid = query.size(-1) > 0 and (attn_mask is None or attn_mask.dtype in mask_dtypes)
     if not is_valid or not query.is_floating_point() or not key.dtype == value.dtype == dtype:
         return NotImplemented
@@ -47,18 +51,23 @@ def attention(
             check_broadcasts(attn_mask, scores.shape)
             is_flags = attn_mask.dtype == torch.bool
             scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
-        weights = torch.nn.functional.dropout(safe_softmax(scores, -1), dropout_p)
+        weights = F.dropout(safe_softmax(scores, -1), dropout_p)
         return _any_matmul(weights, value).to(dtype)
 
 
-def _is_fused(query: Any, key: Any, value: Any, mask: Any, dropout_p: float) -> bool:
-    """The CPU's fused kernel has a rule. Those for CUDA have none, so they suit whole tensors."""
+def _is_fused(query: Any, key: Any, value: Any, mask: Any, dropout_p: float, *flags: bool) -> bool:
+    """Return whether torch has a fused kernel for the call. Each of those has a rule."""
     if query.is_cuda:
-        return all(x._state.spec.layout.is_whole for x in (query, key, value))
+        call = cuda.SDPAParams(query, key, value, mask, dropout_p, *flags)
+        return (
+            cuda.can_use_flash_attention(call)
+            or cuda.can_use_efficient_attention(call)
+            or cuda.can_use_cudnn_attention(call)
+        )
     return (
         query.is_cpu
         and dropout_p == 0
-        and torch.backends.cuda.flash_sdp_enabled()  # which governs the CPU too
+        and cuda.flash_sdp_enabled()  # which governs the CPU too
         and all(x.ndim == 4 and x.stride(-1) == 1 for x in (query, key, value))
         and query.shape[::3] == key.shape[::3] == value.shape[::3]
         and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))

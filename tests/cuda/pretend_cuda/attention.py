@@ -77,7 +77,9 @@ class _Attention:
         for_scores = weights * (for_weights - (grad * result).sum(-1, keepdim=True))
         repeated = for_scores.mT @ self.query * self.scale, (weights * self.kept).mT @ grad
         grouped = (x.unflatten(1, (-1, self.groups)).sum(2) for x in repeated)
-        return [x.to(self.dtype) for x in (for_scores @ self.key * self.scale, *grouped, for_scores)]
+        return [
+            x.to(self.dtype) for x in (for_scores @ self.key * self.scale, *grouped, for_scores)
+        ]
 
 
 def _seed(query, dropout_p):
@@ -106,7 +108,9 @@ def _flash_backward(grad, query, key, value, result, logsumexp, *rest, scale=Non
 def _check_bias(query, key, bias):
     if bias is not None:
         assert bias.shape == (*query.shape[:3], key.size(2)), "the bias must be expanded"
-        steps = [step for step, size in zip(bias.stride(), bias.shape[:3], strict=False) if size > 1]
+        steps = [
+            step for step, size in zip(bias.stride(), bias.shape[:3], strict=False) if size > 1
+        ]
         assert all(step * bias.itemsize % 16 == 0 for step in steps), "the bias must be aligned"
 
 

@@ -3,10 +3,18 @@
 The first example of a rule is the one that the reference shows. The tests run all of them.
 """
 
-from globaltensor._rules.tables import images, layers, pointwise, products, reductions, shapes
+from globaltensor._rules.tables import (
+    attention,
+    images,
+    layers,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+)
 
 RULES = [
     rule
-    for family in (pointwise, products, reductions, shapes, images, layers)
+    for family in (pointwise, products, reductions, shapes, images, layers, attention)
     for rule in family.RULES
 ]

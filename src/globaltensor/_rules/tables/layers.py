@@ -1,4 +1,4 @@
-"""Normalisation, embedding, attention and losses."""
+"""Normalisation, embedding and losses."""
 
 import torch
 
@@ -10,8 +10,7 @@ from globaltensor._rules.rule import Rule
 
 aten = torch.ops.aten
 X, ROW, CUBE, IMAGE = like(4, 6), like(6), like(3, 4, 6), like(3, 4, 6, 6)
-HEADS, ALL_GRADIENTS = like(3, 4, 5, 6), [True, True, True]
-MASKS = [{}, {"attn_mask": like(5, 5)}, {"attn_mask": like(3, 1, 5, 5)}]
+ALL_GRADIENTS = [True, True, True]
 # The batch, the channels, the pixels and the groups.
 GROUPED = 3, 4, 36, 2
 
@@ -67,16 +66,6 @@ RULES = [
         aten.embedding_dense_backward,
         equations.embedding_backward,
         examples=[(like(3, 5, 6), ids(3, 5), 4, -1, False), (like(3, 5, 6), ids(3, 5), 4, 1, True)],
-    ),
-    Rule(
-        aten._scaled_dot_product_flash_attention_for_cpu,
-        equations.attention,
-        examples=[(HEADS, HEADS, HEADS, mask) for mask in MASKS],
-    ),
-    Rule(
-        aten._scaled_dot_product_flash_attention_for_cpu_backward,
-        equations.attention,
-        examples=[(*[HEADS] * 5, like(3, 4, 5), 0.0, False, mask) for mask in MASKS],
     ),
     # A loss that is reduced over a split is restated before it comes here.
     *_negative_log_likelihood("nll_loss", X, ids(4)),

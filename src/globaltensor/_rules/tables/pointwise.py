@@ -1,13 +1,22 @@
-"""Pointwise operators that are linear or lack torch's tag for it, and new tensors."""
+"""Pointwise operators that are linear, random or lack torch's tag for it, and new tensors."""
 
 import torch
 
-from globaltensor._rules.call import like
-from globaltensor._rules.kernels import with_piece_shape
-from globaltensor._rules.rule import Rule, ShapeOnlyRule
+from globaltensor._rules.call import Call, like
+from globaltensor._rules.kernels import with_full_buffer, with_piece_shape
+from globaltensor._rules.notation import Signature
+from globaltensor._rules.rule import RandomRule, Rule, ShapeOnlyRule
+from globaltensor._values.sbp import broadcast, partial_sum
 
 aten = torch.ops.aten
 X, ROW, COLUMN = like(4, 6), like(6), like(4, 1)
+
+
+class DropoutRule(RandomRule):
+    def signatures(self, call: Call) -> list[Signature]:
+        """The result is linear in the input, and every term has the same mask."""
+        return [*super().signatures(call), Signature((partial_sum,), (partial_sum, broadcast))]
+
 
 RULES = [
     Rule(
@@ -37,6 +46,15 @@ RULES = [
     Rule([aten.hardtanh_backward, aten.softplus_backward], "...->...", examples=[(X, X, 0.5, 1)]),
     Rule(aten.leaky_relu_backward, "...->...", examples=[(X, X, 0.1, False)]),
     Rule(aten.elu_backward, "...->...", examples=[(X, 1, 1, 1, False, X)]),
+    Rule(aten.log_sigmoid_forward.default, "...->...", kernel=with_full_buffer, examples=[(X,)]),
+    Rule(aten.log_sigmoid_backward.default, "...->...", linear="grad_output", examples=[(X, X, X)]),
+    DropoutRule(aten.native_dropout.default, "...->...", examples=[(X, 0.5, True)]),
+    Rule(
+        aten.native_dropout_backward.default,
+        "...->...",
+        linear="grad_output",
+        examples=[(X, like(4, 6, dtype=torch.bool), 2.0)],
+    ),
     ShapeOnlyRule([aten.empty_like, aten.zeros_like, aten.ones_like], examples=[(X,)]),
     ShapeOnlyRule(aten.full_like, examples=[(X, 3)]),
     ShapeOnlyRule(
