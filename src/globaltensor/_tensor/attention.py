@@ -26,6 +26,7 @@ def attention(
     """Use a fused kernel, or take torch's plain steps. Leave an invalid call to torch."""
     if not all(isinstance(x, Wrapper) for x in (query, key, value)):
         return NotImplemented
+    # Torch picks its kernel after autocast.
     query, key, value = map(autocast, (query, key, value))
     attn_mask = autocast(attn_mask) if isinstance(attn_mask, Wrapper) else attn_mask
     call = query, key, value, attn_mask, dropout_p, is_causal

@@ -4,59 +4,84 @@ from typing import Any
 
 import torch
 
+from globaltensor._ops.deciding import Step, decide
 from globaltensor._ops.registry import restates
-from globaltensor._ops.restatements.operands import Named, is_inexact, is_partial, is_split
-from globaltensor._ops.restatements.precision import rounding_once
+from globaltensor._ops.restatements.operands import (
+    Named,
+    is_inexact,
+    is_partial,
+    is_split,
+    summed_up,
+)
+from globaltensor._ops.restatements.precision import NARROW, rounding_once
 from globaltensor._state.wrapper import Wrapper
 from globaltensor._torch_private import Operator
+from globaltensor._values.sbp import broadcast, partial_sum
+from globaltensor._world.current import current_world
 
 aten = torch.ops.aten
+_WITH_ADDEND = aten.addmm.default, aten.addmv.default, aten.baddbmm.default
+# By the numbers of dimensions of the factors.
+_PRODUCTS = {(2, 1): aten.mv.default, (2, 2): aten.mm.default, (3, 3): aten.bmm.default}
 
 
-def _is_partial_product(a: Any, b: Any, summed_dim_of_b: int) -> bool:
-    is_sum_split = is_split(a, [-1]) or is_split(b, [summed_dim_of_b])
-    return is_sum_split or is_partial(a) or is_partial(b)
+def _sends_operands(step: Step) -> bool:
+    pairs = (
+        zip(step.inputs[at].layout.sbp, step.layouts[at].sbp, strict=True) for at in step.moving
+    )
+    return any(old not in (new, broadcast) for axes in pairs for old, new in axes)
+
+
+def _is_partial_product(op: Operator | None, a: Any, b: Any) -> bool:
+    if op is None or not (isinstance(a, Wrapper) or isinstance(b, Wrapper)):
+        return False
+    step = decide(op, (a, b), {}, current_world().size)
+    # Narrow operands would be sent as float32. If they must be sent at all, the rule gathers them
+    # as they are, and torch's own kernel rounds. That would move a weight, though.
+    if a.dtype in NARROW and _sends_operands(step) and not any(x.is_weight for x in step.inputs):
+        return False
+    return any(partial_sum in result.layout.sbp for result in step.outputs)
+
+
+def _multiplies_narrow_partials(call: Named) -> bool:
+    _, a, b, *_ = call.values()
+    return a.dtype in NARROW and is_partial(a) and is_partial(b)
+
+
+@restates(*_WITH_ADDEND, when=_multiplies_narrow_partials)
+def _sum_then_multiply(op: Operator, *tensors: Any, **factors: Any) -> Any:
+    """The rule would sum each operand by itself, and Muon gives one tensor for all three."""
+    distinct = {id(x): x for x in tensors}
+    summed = {key: summed_up(x, op) if is_partial(x) else x for key, x in distinct.items()}
+    return op(*(summed[id(x)] for x in tensors), **factors)
 
 
 def _adds_to_partial_product(call: Named) -> bool:
-    bias, a, b, *_ = call.values()
+    bias, a, b, beta, alpha = call.values()
     # For integers, torch truncates `alpha` and `beta`. If `alpha` is 0, it may skip the product.
-    is_plain = bias.dtype == a.dtype and is_inexact(a.dtype) and call["alpha"] != 0
-    has_real_factors = call["alpha"].imag == call["beta"].imag == 0
-    return _is_partial_product(a, b, -2) and is_plain and (has_real_factors or a.is_complex())
+    is_plain = bias.dtype == a.dtype and is_inexact(a.dtype) and alpha != 0
+    is_plain &= a.is_complex() or alpha.imag == beta.imag == 0
+    return is_plain and _is_partial_product(_PRODUCTS.get((a.ndim, b.ndim)), a, b)
 
 
-@restates(
-    aten.addmm.default, aten.addmv.default, aten.baddbmm.default, when=_adds_to_partial_product
-)
+@restates(*_WITH_ADDEND, when=_adds_to_partial_product)
+@rounding_once
 def _multiply_then_add(
     op: Operator, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1
 ) -> Any:
     # A factor may be a bool, or complex with no imaginary part, which `add` and `mul` treat apart.
     beta, alpha = (x if x.imag else float(x.real) for x in (beta, alpha))
-    if beta == 0:  # which is a plain product, and may stay partial
-        return _scaled_product(a, b, alpha)
-    return _add_to_product(op, bias, a, b, beta, alpha)
-
-
-def _scaled_product(a: Any, b: Any, alpha: Any) -> Any:
     product = torch.matmul(a, b)
-    return product if alpha == 1 else product * alpha
-
-
-@rounding_once
-def _add_to_product(op: Operator, bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
-    product = _scaled_product(a, b, alpha)
+    product = product if alpha == 1 else product * alpha
     bias = bias.expand(product.shape) if bias.shape != product.shape[-1:] else bias
-    return torch.add(product, bias, alpha=beta)
+    return product if beta == 0 else torch.add(product, bias, alpha=beta)
 
 
 def _has_unfit_bias(call: Named) -> bool:
     x, weight, bias = call.values()
     if not isinstance(bias, Wrapper) or not isinstance(weight, Wrapper):
         return bias is not None
-    follows_weight = bias.ndim == 1 and bias._state.spec.layout == weight._state.spec.layout
-    return not follows_weight or _is_partial_product(x, weight, -1)
+    return bias.shape != weight.shape[:1] or _is_partial_product(aten.linear.default, x, weight)
 
 
 @restates(aten.linear.default, when=_has_unfit_bias)

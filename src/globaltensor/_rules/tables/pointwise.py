@@ -6,16 +6,27 @@ from globaltensor._rules.call import Call, like
 from globaltensor._rules.kernels import with_full_buffer, with_piece_shape
 from globaltensor._rules.notation import Signature
 from globaltensor._rules.rule import RandomRule, Rule, ShapeOnlyRule
+from globaltensor._torch_private import define_operator
 from globaltensor._values.sbp import broadcast, partial_sum
 
 aten = torch.ops.aten
+# A cast under which a partial sum stays one, as each of its terms is rounded by itself.
+cast_terms = define_operator(
+    "cast_terms(Tensor self, ScalarType dtype) -> Tensor", lambda x, dtype: x.to(dtype, copy=True)
+)
 X, ROW, COLUMN = like(4, 6), like(6), like(4, 1)
 
 
-class DropoutRule(RandomRule):
+class TermwiseRule(Rule):
+    """The first result is partial if the operand is. Any other is alike for every term."""
+
     def signatures(self, call: Call) -> list[Signature]:
-        """The result is linear in the input, and every term has the same mask."""
-        return [*super().signatures(call), Signature((partial_sum,), (partial_sum, broadcast))]
+        outputs = partial_sum, *[broadcast] * (len(call.outputs) - 1)
+        return [*super().signatures(call), Signature((partial_sum,), outputs)]
+
+
+class DropoutRule(TermwiseRule, RandomRule):
+    """Every term gets the same mask."""
 
 
 RULES = [
@@ -55,6 +66,7 @@ RULES = [
         linear="grad_output",
         examples=[(X, like(4, 6, dtype=torch.bool), 2.0)],
     ),
+    TermwiseRule(cast_terms, "...->...", examples=[(X, torch.float64)]),
     ShapeOnlyRule([aten.empty_like, aten.zeros_like, aten.ones_like], examples=[(X,)]),
     ShapeOnlyRule(aten.full_like, examples=[(X, 3)]),
     ShapeOnlyRule(
