@@ -81,6 +81,10 @@ COMMON_WORK = {
         lambda x: torch.cat(x.view(5, 2, 3).transpose(1, 2).flip(1).split(2, 1), 1)[:, 1:],
         [(5, 6), "S0"],
     ),
+    "recurrent cells": (
+        lambda x, w: torch.gru_cell(x, torch.lstm_cell(x, (x, x), w, w)[0], w[:12], w[4:]),
+        [(5, 4), "S0", (16, 4), "B"],
+    ),
     "casts": (lambda x: x.float().double(), [(5, 4), "S0"]),
     "group norm of a transpose": (lambda x: F.group_norm(x.transpose(1, 2), 2), [IMAGE, "S0"]),
     "grouped convolution": (lambda *x: F.conv2d(*x, groups=2), [IMAGE, "S0", (4, 2, 3, 3), "B"]),

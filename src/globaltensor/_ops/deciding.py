@@ -24,6 +24,7 @@ from globaltensor._values.placement import Placement
 from globaltensor._values.spec import Spec, spec_of
 
 _WEIGHT_KEEPERS = ("_to_copy", "clone")
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
 
     layouts = list(_layouts(placement, [signature.inputs for signature in choice]))
     produced = _layouts(placement, [signature.outputs for signature in choice])
-    is_view = declared.is_view or declared.name == "_unsafe_view"
+    is_view = declared.is_view or declared.name in _UNDECLARED_VIEWS
     is_weight = inputs[0].is_weight and (is_view or declared.name in _WEIGHT_KEEPERS)
     on_host = set(map(id, results_on_host(op, result, placement.type)))
     outputs: list[Spec] = []

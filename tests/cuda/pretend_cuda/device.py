@@ -3,6 +3,7 @@
 import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from numbers import Number
 from types import SimpleNamespace
 
 import torch
@@ -41,7 +42,10 @@ def on_host(tensor):
 
 
 def _patch_torch_cuda():
-    cuda, exchange, count = torch.cuda, native.load().exchange_device, native.load().device_count()
+    cuda, count = torch.cuda, native.load().device_count()
+
+    def exchange(index):  # torch's compiler hashes it, which a ctypes function does not allow
+        return native.load().exchange_device(index)
 
     def start():
         cuda.default_generators = tuple(torch.Generator() for _ in range(count))
@@ -94,7 +98,7 @@ def run_on_host(op, *args, **kwargs):
         args, kwargs = tree_map_only(torch.Tensor, lambda x: twins[id(x)], (args, kwargs))
         draws = torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None
         with _drawing_on(device) if draws else nullcontext(), _applying_lazy_bits():
-            result = op(*args, **kwargs)
+            result = _taking_numbers(op, args)(*args, **kwargs)
         for tensor in tensors:
             if _geometry(twin := twins[id(tensor)]) != _geometry(tensor):  # a resized `out`
                 become(tensor, relabel(twin, tensor.device))
@@ -103,6 +107,13 @@ def run_on_host(op, *args, **kwargs):
             lambda x: originals[id(x)] if id(x) in originals else relabel(x, device),
             result,
         )
+
+
+def _taking_numbers(op, args):
+    """A number that torch wrapped in a tensor arrives bare, and needs another overload."""
+    pairs = zip(op._schema.arguments, args, strict=False)
+    is_bare = (str(x.type) == "Tensor" and isinstance(arg, Number) for x, arg in pairs)
+    return op.overloadpacket if any(is_bare) else op
 
 
 def _device_of_call(op, tensors, named):

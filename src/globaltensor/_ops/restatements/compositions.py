@@ -8,12 +8,7 @@ import torch
 
 from globaltensor._ops.registry import restates
 from globaltensor._ops.restatements.operands import is_partial, is_split
-from globaltensor._torch_private import (
-    Operator,
-    is_composite,
-    run_composite,
-    schema,
-)
+from globaltensor._torch_private import Operator, is_composite, run_composite, schema
 
 aten = torch.ops.aten
 

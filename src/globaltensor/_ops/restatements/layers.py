@@ -1,4 +1,4 @@
-"""Normalisation, and the cells of recurrent layers."""
+"""Normalisation."""
 
 from typing import Any
 
@@ -6,10 +6,7 @@ import torch
 
 from globaltensor._ops.registry import restates
 from globaltensor._ops.restatements.precision import cast
-from globaltensor._torch_private import (
-    Operator,
-    torch_decomposition,
-)
+from globaltensor._torch_private import Operator, torch_decomposition
 
 aten = torch.ops.aten
 

@@ -19,11 +19,7 @@ from globaltensor._ops.restatements.precision import cast, precise_dtype, roundi
 from globaltensor._rules.equations import named_dims
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import wrap
-from globaltensor._torch_private import (
-    Operator,
-    define_operator,
-    schema,
-)
+from globaltensor._torch_private import Operator, define_operator, schema
 from globaltensor._values.arguments import by_name
 from globaltensor._values.spec import contiguous_spec
 
