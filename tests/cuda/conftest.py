@@ -9,7 +9,9 @@ import torch
 if "pretend_cuda" in sys.modules:
     # The server that forks the ranks is a new interpreter, and needs the devices too.
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    multiprocessing.set_forkserver_preload(["pretend_cuda", "globaltensor", "pytest"])
+    multiprocessing.set_forkserver_preload(
+        ["pretend_cuda", "globaltensor", "pytest", "torch._dynamo"]
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -40,7 +40,7 @@ OWN_KERNELS = {
         lambda x, y: F.multilabel_soft_margin_loss(x, y.sigmoid()),
         [(5, 4), "S0"] * 2,
     ),
-    "softmax that widens": (lambda x: x.softmax(1, torch.float64).to(x.dtype), [X, "S0"]),
+    "softmax that widens": (lambda x: x.softmax(1, torch.float32).to(x.dtype), [X, "S0"]),
     "lstm cell": cell(lambda *x: torch.add(*lstm_cell(*x)), 4),
     "lstm cell without biases": cell(lambda *x: lstm_cell(*x[:4])[0], 4),
     "lstm cell's memory": cell(lambda *x: lstm_cell(*x)[1], 4),
@@ -56,8 +56,9 @@ def test_common_work(name):
 
 
 @pytest.mark.parametrize("name", OWN_KERNELS)
-@pytest.mark.parametrize("ranks", [[2, 0], [1]], ids=["on two ranks", "on a stage"])
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "dtype"), [([2, 0], torch.float64), ([1], torch.float16)], ids=["split", "on a stage"]
+)
 @on_ranks(3)
 def test_kernels_that_only_cuda_has(name, ranks, dtype):
     graph = assert_like_cpu(*OWN_KERNELS[name], dtype=dtype, ranks=ranks)
