@@ -128,6 +128,14 @@ def test_attention_keeps_its_precision(dtype):
 
 
 @on_ranks(2)
+def test_a_bias_that_is_split_by_itself_does_not_gather_the_input():
+    weight, bias = spread(torch.ones(2, 16), "B"), spread(torch.ones(2), "S0")
+    with traffic() as sent:
+        F.linear(spread(torch.ones(4, 3, 16), "S0"), *map(torch.nn.Parameter, (weight, bias)))
+    assert [shape for _, shape, _ in sent] == [(4, 3, 2)]
+
+
+@on_ranks(2)
 def test_a_summed_cross_entropy_sends_nothing():
     scores, target = torch.randn(5, 4, requires_grad=True), torch.arange(5) % 4
     ours = spread(scores, "S0"), spread(target, "S0")

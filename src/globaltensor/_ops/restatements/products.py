@@ -81,7 +81,10 @@ def _has_unfit_bias(call: Named) -> bool:
     x, weight, bias = call.values()
     if not isinstance(bias, Wrapper) or not isinstance(weight, Wrapper):
         return bias is not None
-    return bias.shape != weight.shape[:1] or _is_partial_product(aten.linear.default, x, weight)
+    # To suit a bias that is split by itself, the rule would gather the input.
+    is_split_alone = is_split(bias) and bias._state.spec.layout != weight._state.spec.layout
+    is_unfit = bias.shape != weight.shape[:1] or is_split_alone
+    return is_unfit or _is_partial_product(aten.linear.default, x, weight)
 
 
 @restates(aten.linear.default, when=_has_unfit_bias)
