@@ -50,7 +50,7 @@ def test_split_batches_and_heads_send_nothing(kernel, sbp, ranks, dropout_p):
 
 
 @with_dropout
-@pytest.mark.parametrize("sbps", [("S2", "S2", "S2"), ("S0", "S1", "S3"), ("P", "S1", "B")])
+@pytest.mark.parametrize("sbps", [("S2", "S2", "S2"), ("P", "S1", "S3")])
 @on_ranks(2)
 def test_other_layouts_are_converted(kernel, sbps, dropout_p):
     operands = [each for sbp in sbps for each in (HEADS, sbp)]

@@ -187,7 +187,7 @@ def test_operators_match_plain_torch(function, sbp, device):
 
 
 @needs_gpu
-def test_checkpoint_from_a_gpu_holds_cpu_tensors(tmp_path):
+def test_checkpoint_from_cuda_holds_cpu_tensors(tmp_path):
     def program():
         x = flow.arange(5, placement=flow.placement.all("cuda"), sbp=S(0))
         flow.save([x, x.to_local()], tmp_path / "x.pt", global_dst_rank=1)
