@@ -81,6 +81,10 @@ COMMON_WORK = {
         lambda x: torch.cat(x.view(5, 2, 3).transpose(1, 2).flip(1).split(2, 1), 1)[:, 1:],
         [(5, 6), "S0"],
     ),
+    "recurrent cells": (
+        lambda x, w: torch.gru_cell(x, torch.lstm_cell(x, (x, x), w, w)[0], w[:12], w[4:]),
+        [(5, 4), "S0", (16, 4), "B"],
+    ),
     "casts": (lambda x: x.float().double(), [(5, 4), "S0"]),
     "group norm of a transpose": (lambda x: F.group_norm(x.transpose(1, 2), 2), [IMAGE, "S0"]),
     "grouped convolution": (lambda *x: F.conv2d(*x, groups=2), [IMAGE, "S0", (4, 2, 3, 3), "B"]),
@@ -121,6 +125,14 @@ def test_attention_keeps_its_precision(dtype):
     torch.manual_seed(0)
     whole = (torch.randn(3, 4, 64) + 40).to(dtype)
     assert_same(attention(*[spread(whole, "S0")] * 3), attention(whole, whole, whole))
+
+
+@on_ranks(2)
+def test_a_bias_that_is_split_by_itself_does_not_gather_the_input():
+    weight, bias = spread(torch.ones(2, 16), "B"), spread(torch.ones(2), "S0")
+    with traffic() as sent:
+        F.linear(spread(torch.ones(4, 3, 16), "S0"), *map(torch.nn.Parameter, (weight, bias)))
+    assert [shape for _, shape, _ in sent] == [(4, 3, 2)]
 
 
 @on_ranks(2)
