@@ -59,10 +59,13 @@ def test_a_product_and_its_addend_are_rounded_once(function, dtype):
 )
 @narrow
 @on_ranks(2)
-def test_a_layer_and_its_bias_are_rounded_once(function, shapes, dtype):
-    wholes = random(shapes, dtype)
-    for sbps in splits_of(wholes):
-        assert_rounded_once(function, wholes, sbps)
+def test_a_layer_sends_its_terms_in_its_own_dtype(function, shapes, dtype):
+    wholes = [x.round().clamp(-2, 2) for x in random(shapes, dtype)]
+    x, weight, bias = map(spread, wholes, [f"S{shapes[0].index(8)}", "S1", "B"])
+    with flow.record() as graph:
+        result = function(x, torch.nn.Parameter(weight), bias)
+    assert_same(result, function(*wholes))
+    assert graph.bytes == 2 * result.numel() * dtype.itemsize
 
 
 @on_ranks(2)

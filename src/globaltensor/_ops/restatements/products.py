@@ -37,7 +37,7 @@ def _is_partial_product(op: Operator | None, a: Any, b: Any) -> bool:
         return False
     step = decide(op, (a, b), {}, current_world().size)
     # Narrow operands would be sent as float32. If they must be sent at all, the rule gathers them
-    # as they are, and torch's own kernel rounds. That would move a weight, though.
+    # as they are, and torch's own kernel rounds. A layer's stay narrow, and its weight in place.
     if a.dtype in NARROW and _sends_operands(step) and not any(x.is_weight for x in step.inputs):
         return False
     return any(partial_sum in result.layout.sbp for result in step.outputs)
@@ -65,10 +65,13 @@ def _adds_to_partial_product(call: Named) -> bool:
 
 
 @restates(*_WITH_ADDEND, when=_adds_to_partial_product)
-@rounding_once
-def _multiply_then_add(
-    op: Operator, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1
-) -> Any:
+def _multiply_then_add(op: Operator, *tensors: Any, **factors: Any) -> Any:
+    """A layer's terms keep their dtype, as float32 would double tensor parallelism's traffic."""
+    is_layer = any(isinstance(x, Wrapper) and x._state.spec.is_weight for x in tensors[1:])
+    return (_scaled_sum if is_layer else rounding_once(_scaled_sum))(op, *tensors, **factors)
+
+
+def _scaled_sum(op: Operator, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     # A factor may be a bool, or complex with no imaginary part, which `add` and `mul` treat apart.
     beta, alpha = (x if x.imag else float(x.real) for x in (beta, alpha))
     product = torch.matmul(a, b)
@@ -88,7 +91,6 @@ def _has_unfit_bias(call: Named) -> bool:
 
 
 @restates(aten.linear.default, when=_has_unfit_bias)
-@rounding_once
 def _linear_then_add(op: Operator, x: Any, weight: Any, bias: Any) -> Any:
     return op(x, weight) + bias
 
@@ -97,7 +99,6 @@ def _linear_then_add(op: Operator, x: Any, weight: Any, bias: Any) -> Any:
     aten.convolution.default,
     when=lambda call: call["bias"] is not None and is_split(call["input"], [1]),
 )
-@rounding_once
 def _convolve_then_add(op: Operator, image: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
     return op(image, weight, None, *geometry) + bias.view(-1, *[1] * (weight.ndim - 2))
 
