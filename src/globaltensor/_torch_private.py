@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -246,3 +247,151 @@ def share_members(module: torch.nn.Module, source: torch.nn.Module) -> None:
 def gradient_hooks(leaf: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """Return the hooks that run before a leaf's gradient is accumulated, and those after."""
     return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
+
+
+# What torch keeps for the whole process, and simulated ranks keep apart.
+_Flag = tuple[Callable[[], Any], Callable[[Any], object]]
+_native: Any = torch._C
+_cuda: Any = torch.cuda
+_FLAGS = """
+    math_sdp_allow_fp16_bf16_reduction sdp_priority_order mkldnn_enabled mkldnn_deterministic
+    cudnn_enabled cudnn_benchmark cudnn_deterministic nnpack_enabled miopen_immediate warnAlways
+    deterministic_fill_uninitialized_memory cublas_allow_fp16_accumulation
+    cpu_allow_fp16_reduced_precision_reduction
+"""
+# Each comes after those from which it inherits.
+_PRECISIONS = (
+    ("generic", "all"),
+    *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+)
+PROCESS_VARIABLES = (
+    (torch.nn.modules.module, "_global_is_full_backward_hook"),
+    (torch.__future__, "_overwrite_module_params_on_conversion"),
+    (torch.__future__, "_swap_module_params_on_conversion"),
+    (torch.backends.mha, "_is_fastpath_enabled"),
+)
+PROCESS_TABLES = (
+    vars(torch._tensor_str.PRINT_OPTS),
+    *(
+        table
+        for name, table in vars(torch.nn.modules.module).items()
+        if name.startswith("_global_") and isinstance(table, dict)
+    ),
+)
+# What a `with` block sets for its length, by module, with the value outside any block.
+BLOCK_VARIABLES: dict[str, dict[str, Any]] = {
+    "torch.autograd.forward_ad": {"_current_level": -1},
+    "torch.autograd.graph": {"_allow_mutation_on_saved_tensors_enabled": False},
+    "torch._functorch.eager_transforms": {"JVP_NESTING": 0},
+    "torch.nn.utils.parametrize": {"_cache_enabled": 0, "_cache": {}},
+    "torch.utils.checkpoint": {
+        "_checkpoint_debug_enabled": None,
+        "_enable_checkpoint_early_stop": None,
+    },
+    "torch.utils._device": {"CURRENT_DEVICE": None},
+    "torch.utils._python_dispatch": {
+        "_is_in_torch_dispatch_mode": False,
+        "_is_in_non_infra_torch_dispatch_mode": False,
+        "_is_in_any_mode_without_ignore_compile_internals": False,
+    },
+}
+CUDA_START_UP = _cuda._lazy_init.__code__, _cuda._lazy_call.__code__
+
+
+def process_flags() -> Iterator[_Flag]:
+    """Yield a reader and a writer for each setting that torch's C++ keeps for all threads."""
+    for name in _FLAGS.split():
+        yield getattr(_native, f"_get_{name}"), getattr(_native, f"_set_{name}")
+    for name in ("flash", "fa3", "mem_efficient", "math", "cudnn", "overrideable"):
+        yield getattr(_native, f"_get_{name}_sdp_enabled"), getattr(_native, f"_set_sdp_use_{name}")
+    for dtype in ("fp16", "bf16"):
+        name = f"cublas_allow_{dtype}_reduced_precision_reduction"
+        yield getattr(_native, f"_get_{name}"), _spread(getattr(_native, f"_set_{name}"))
+    yield _native._check_sparse_tensor_invariants, _native._set_check_sparse_tensor_invariants
+    yield (
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        _spread(torch.set_anomaly_enabled),
+    )
+    yield (
+        lambda: (
+            _native._get_deterministic_algorithms(),
+            _native._get_deterministic_algorithms_warn_only(),
+        ),
+        lambda both: _native._set_deterministic_algorithms(both[0], warn_only=both[1]),
+    )
+    yield _read_precisions, _spread(_write_precisions)
+    yield (
+        lambda: frozenset(torch._weights_only_unpickler._marked_safe_globals_set),
+        lambda safe: setattr(torch._weights_only_unpickler, "_marked_safe_globals_set", set(safe)),
+    )
+
+
+def _spread(function: Callable[..., object]) -> Callable[[Any], object]:
+    return lambda values: function(*values)
+
+
+def _read_precisions() -> tuple[Any, ...]:
+    def older(read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except RuntimeError:  # the program has used the newer settings
+            return None
+
+    newer = [_native._get_fp32_precision_getter(*place) for place in _PRECISIONS]
+    return older(torch.get_float32_matmul_precision), older(_native._get_cudnn_allow_tf32), newer
+
+
+def _write_precisions(matmul: str | None, cudnn: bool | None, newer: Sequence[str]) -> None:
+    torch.set_float32_matmul_precision(matmul or "highest")
+    _native._set_cudnn_allow_tf32(cudnn is not False)
+    for place, precision in zip(_PRECISIONS, newer, strict=True):
+        _native._set_fp32_precision_setter(*place, "none")
+        if _native._get_fp32_precision_getter(*place) != precision:
+            _native._set_fp32_precision_setter(*place, precision)
+
+
+def when_cuda_starts(job: Callable[[], None]) -> None:
+    """Have the thread that starts CUDA do this first, if it has not been asked already."""
+    if all(queued is not job for queued, _ in _cuda._queued_calls):
+        _cuda._queued_calls.insert(0, (job, []))
+
+
+def pending_cuda_seeds() -> tuple[Any, ...]:
+    """Return the calls that will set CUDA's generators when it starts."""
+    states = [call for call in _cuda._queued_calls if _sets_generator(call)]
+    return states, dict(vars(_cuda._lazy_seed_tracker))
+
+
+def set_pending_cuda_seeds(pending: tuple[Any, ...]) -> None:
+    """Put those calls back. If CUDA has started since, run them on new generators."""
+    states, seeds = pending
+    if torch.cuda.is_initialized():
+        torch.cuda.seed_all()
+        for job, _ in filter(None, [*states, *seeds["call_order"]]):
+            job()
+    else:
+        others = [call for call in _cuda._queued_calls if not _sets_generator(call)]
+        _cuda._queued_calls[:] = others + states
+        vars(_cuda._lazy_seed_tracker).update(seeds)
+
+
+def _sets_generator(call: tuple[Any, ...]) -> bool:
+    return getattr(call[0], "__module__", None) == "torch.cuda.random"
+
+
+def join_dual_level(level: int) -> None:
+    """Tell torch's Python which level of forward AD is open, or -1, and leave its C++ alone."""
+    torch.autograd.forward_ad._current_level = level
+
+
+def dual_level() -> int:
+    return torch.autograd.forward_ad._current_level
+
+
+def custom_operator_variables(op: CustomOperator) -> dict[str, Any]:
+    """Return a copy of all that the dispatcher's kernels look up in ``op`` when they run."""
+    return {name: copy(x) if isinstance(x, dict | set) else x for name, x in vars(op).items()}
+
+
+def redefine_custom_operator(op: CustomOperator, function: Callable[..., Any]) -> None:
+    op._init_fn = function

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
+from globaltensor._launch.ending import ending_as_a_process, own_exit_handlers
 from globaltensor._launch.processes import end_with_launcher, run_ranks
 from globaltensor._world.current import current_world
 from globaltensor._world.rank_state import seed_generators
@@ -72,7 +73,8 @@ def _script(text: str) -> str:
 def _run_simulated(argv: list[str], ranks: int) -> int:
     path = _put_on_path(argv[0])
     try:
-        simulate(partial(_run_as_main, path, argv), ranks)
+        with own_exit_handlers():
+            simulate(partial(_be_one_rank, path, argv), ranks)
     except Exception as error:
         _print_from_script(error, path)
         return 1
@@ -90,6 +92,11 @@ def _run_processes(argv: list[str], ranks: int) -> int:
 _BACKENDS = {"simulated": _run_simulated, "processes": _run_processes}
 
 
+def _be_one_rank(path: Path, argv: list[str]) -> None:
+    with ending_as_a_process():
+        _run_as_main(path, argv)
+
+
 def _be_one_process(argv: list[str]) -> None:
     end_with_launcher()
     path = _put_on_path(argv[0])
@@ -105,8 +112,8 @@ def _put_on_path(script: str) -> Path:
 
 
 def _run_as_main(path: Path, argv: list[str]) -> None:
-    # runpy would edit the `sys.argv` list, which all ranks share until they replace it.
-    module = sys.modules["__main__"] = ModuleType("__main__")
+    # A spawned child knows the script by the second name, and so do the classes of its results.
+    module = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     module.__file__ = str(path)
     sys.argv = list(argv)
     seed_generators(current_world().rank)

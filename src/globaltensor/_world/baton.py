@@ -6,25 +6,28 @@ deadlock is known at once.
 
 import contextlib
 import heapq
+import os
 import queue
 import sys
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 
-from globaltensor._torch_private import is_profiling
+from globaltensor._torch_private import is_profiling, when_cuda_starts
 from globaltensor._world import current
+from globaltensor._world.copy import choose_gpu
 from globaltensor._world.errors import (
     FINISHED,
     OutOfStepError,
     Waiting,
+    child_cannot_communicate,
     describe,
     out_of_step,
     per_rank,
@@ -32,13 +35,17 @@ from globaltensor._world.errors import (
 )
 from globaltensor._world.interface import Intent, World, timeout_seconds
 from globaltensor._world.output import LabelledStream
-from globaltensor._world.rank_state import LibraryState, RankState, Variable
-from globaltensor._world.watchdog import Watchdog, interrupt, position_of
+from globaltensor._world.rank_state import SURROUNDINGS, LibraryState, RankState, Variable
+from globaltensor._world.threads import Unminded, turn
+from globaltensor._world.watchdog import Position, Watchdog, interrupt, position_of
 
 Result = TypeVar("Result")
 
 _SAMPLE_EVERY_S = 0.1
 _UNWIND_GRACE_S = 1.0
+_HEED_CTRL_C_WITHIN_S = 2.0
+_AWAIT_VOICE_S = 3.0
+_end_process = os._exit
 
 
 class Stopped(BaseException):
@@ -68,47 +75,92 @@ class Rank(World):
         super().__init__(rank, size, local_rank=rank)
         self.simulation = simulation
         self.state = state
-        self.libraries = simulation.callers_libraries.at_start(rank, size)
+        self.libraries = simulation.callers_libraries.at_start()
         self.thread: threading.Thread | None = None
+        # A thread needs this to communicate. The rank's own has it, except while it rests.
+        self.voice = threading.RLock()
+        # Ends a rest early.
+        self.wake: Callable[[], None] | None = None
+        self.has_ctrl_c = False
+        self._has_gpu = False
         self.baton: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.waiting: Wait | None = None
         self.finished = False
 
     def resume(self) -> None:
         """Put this rank's copy of the process's state in place."""
+        if torch.cuda.is_initialized():
+            self.choose_gpu()
         self.state.restore()
         self.libraries.restore()
+
+    def choose_gpu(self) -> None:
+        if not self._has_gpu and threading.current_thread() is self.thread:
+            self._has_gpu = True
+            choose_gpu(self.local_rank)
+
+    @contextlib.contextmanager
+    def speaking(self, action: object) -> Iterator[None]:
+        """Raise unless the calling thread may communicate, and keep the rank's others from it."""
+        self.simulation.check_process(self, action)
+        with Unminded(in_turn=False):
+            is_own = calling_rank_or_none() is self
+            if not (is_own and self.voice.acquire(timeout=_AWAIT_VOICE_S)):
+                self._refuse(action)
+            try:
+                self.check_turn(action)
+                yield
+            finally:
+                self.voice.release()
+
+    @contextlib.contextmanager
+    def resting(self, wake: Callable[[], None] | None = None) -> Iterator[None]:
+        """While the rank's own thread waits in this block, another of its threads may speak."""
+        try:
+            self.wake = wake
+            with contextlib.suppress(RuntimeError):  # Ctrl-C has kept it from taking the voice back
+                self.voice.release()
+            yield
+        finally:
+            self.wake = None
+            self.voice.acquire()
 
     def wait(self, awaited: Awaited, intent: Intent, line: str = "") -> None:
         """Let the other ranks run until ``awaited`` is over, and raise its error if it has one."""
         if not awaited.is_over:
-            self.check_turn(intent)
-            self.simulation.catch_up()
-        if not awaited.is_over:
-            awaited.waiters.append(self.rank)
-            self.simulation.pause(self, Wait(awaited, intent, line or sys._getframe(1)))
+            with self.speaking(intent):
+                self.simulation.catch_up()
+                if not awaited.is_over:
+                    awaited.waiters.append(self.rank)
+                    self.simulation.pause(self, Wait(awaited, intent, line or sys._getframe(1)))
         if awaited.error:
             raise OutOfStepError(awaited.error)
 
     def give_way(self) -> None:
         """For a rank that polls: let the other ranks run until none of them can."""
-        self.check_turn(intent := Intent("polling"))
-        self.wait(self.simulation.lull(), intent)
+        with self.speaking(intent := Intent("polling")):
+            self.wait(self.simulation.lull(), intent)
 
     def check_turn(self, action: object) -> None:
         """Raise unless this rank may communicate now."""
-        self.simulation.stop_if_over()
+        self.simulation.check_process(self, action)
         if self.is_over or current.baton_holder is not self or self.waiting:
-            raise RuntimeError(
-                f"{action} is for simulated rank {self.rank}, which is not running. Only the rank "
-                "that made a process group can use it, and from one thread at a time. For threads "
-                "that communicate in the background, use --backend processes."
-            )
+            self._refuse(action)
+        self.simulation.heed(self)
         if is_profiling() and self.size > 1:
             raise RuntimeError(
                 "Simulated ranks cannot communicate while torch's profiler runs, as torch crashes "
                 "if another rank starts one too. Use --backend processes, or globaltensor.record()."
             )
+
+    def _refuse(self, action: object) -> NoReturn:
+        self.simulation.stop_if_over()
+        raise RuntimeError(
+            f"{action} is for simulated rank {self.rank}, which is not running or is busy. Only "
+            "the rank that made a process group can use it, and a thread of a rank can communicate "
+            "only while the rank waits for it. For threads that communicate in the background, "
+            "use --backend processes."
+        )
 
     def doing(self) -> Waiting | str:
         if not self.waiting:
@@ -117,13 +169,30 @@ class Rank(World):
         return Waiting(intent, place if isinstance(place, str) else user_line(place))
 
 
+def rank_of_thread() -> Rank | None:
+    """Return the rank of a running simulation that the calling thread belongs to, if any."""
+    own = current.this_thread.world
+    return own if isinstance(own, Rank) and not own.is_over else None
+
+
+def calling_rank_or_none() -> Rank | None:
+    return rank_of_thread() or cast(Rank | None, current.baton_holder)
+
+
 def calling_rank() -> Rank:
     """Return the simulated rank on whose behalf the calling code runs."""
-    own = current.this_thread.world
-    rank = own if isinstance(own, Rank) else current.baton_holder
-    if not isinstance(rank, Rank):
+    if (rank := calling_rank_or_none()) is None:
         raise RuntimeError("This belongs to a simulation that has ended.")
     return rank
+
+
+def _choose_gpu_of_calling_rank() -> None:
+    if rank := rank_of_thread():
+        rank.choose_gpu()
+
+
+class RankThread(threading.Thread):
+    """The thread on which a rank's program runs."""
 
 
 class Simulation:
@@ -143,8 +212,12 @@ class Simulation:
         self._callers_state = RankState.capture()
         self.callers_libraries = LibraryState.capture(variables)
         self._streams = [LabelledStream(s, self._running_rank) for s in (sys.stdout, sys.stderr)]
-        state = self._callers_state._replace(stdout=self._streams[0], stderr=self._streams[1])
-        self._ranks = [rank_class(self, rank, size, state) for rank in self.everyone]
+        start = self._callers_state.at_start
+        self._ranks = [
+            rank_class(self, at, size, start(at, size, self._streams)) for at in range(size)
+        ]
+        self._first_surroundings = [self._ranks[0].state[each] for each in SURROUNDINGS]
+        self._pid = os.getpid()
         self._runnable = list(self.everyone)
         self._postponed: deque[Callable[[], None]] = deque()
         self._lulls: deque[Awaited] = deque()
@@ -154,37 +227,53 @@ class Simulation:
         self._turn = 0
         self._results: dict[int, Any] = {}
         self._failure: BaseException | None = None
+        self._exits: list[SystemExit] = []
+        self._ctrl_c: KeyboardInterrupt | None = None
+        self._must_leave_waits = False
+        # Ctrl-C may strike the running rank anywhere, but not while it hands the baton on.
+        self._striking = threading.Lock()
         self._aborted = False
         self._over = threading.Event()
 
     def run(self) -> list[Any]:
         """Run every rank, supervising from the calling thread."""
-        outer_holder = current.baton_holder
+        outer_holder, covered_all_code = current.baton_holder, turn.covers_all_code
         watchdog = Watchdog()
+        when_cuda_starts(_choose_gpu_of_calling_rank)
         try:
+            turn.take_away()
             self._pass_baton()
-            while not self._over.wait(_SAMPLE_EVERY_S):
-                self._check_progress(watchdog)
+            try:
+                while not self._over.wait(_SAMPLE_EVERY_S):
+                    self._check_progress(watchdog)
+            except KeyboardInterrupt as ctrl_c:
+                self._pass_on(ctrl_c)
         except BaseException:
             self._abort()
             raise
         finally:
             self._join_threads()
+            turn.take_away()
             current.baton_holder, self._holder = outer_holder, None
             self._callers_state.restore()
             self.callers_libraries.restore()
             for rank in self._ranks:
                 rank.is_over = True
                 rank.libraries = self.callers_libraries  # the rank's groups refer to the rank
+                rank.state = self._callers_state
+            turn.covers_all_code = covered_all_code
+            turn.give_to(outer_holder)
             self.unmatched.clear()
             self._shared.clear()
             for stream in self._streams:
                 stream.finish()
         # Global tensors refer to their rank, so keeping these would make reference cycles.
         results, failure, self._results, self._failure = self._results, self._failure, {}, None
-        if failure is not None:
+        if failure := failure or self._ctrl_c:
             raise failure
-        return [results[rank] for rank in self.everyone]
+        if len(self._exits) == len(self.everyone):  # as after --help
+            raise self._exits[0]
+        return [results.get(rank) for rank in self.everyone]
 
     def shared(self, make: Callable[[], Result]) -> Result:
         """Return the one ``make()`` of this simulation."""
@@ -202,15 +291,42 @@ class Simulation:
 
     def pause(self, rank: Rank, wait: Wait) -> None:
         """Hand the baton on, and return when the rank has it again."""
-        rank.waiting = wait
-        rank.state = RankState.capture()
-        rank.libraries = LibraryState.capture(rank.libraries.variables)
         try:
+            with self._striking:
+                rank.waiting = wait
+            turn.take_away()
+            rank.state = RankState.capture()
+            rank.libraries = LibraryState.capture(rank.libraries.variables)
+            if [rank.state[each] for each in SURROUNDINGS] != self._first_surroundings:
+                turn.covers_all_code = True
             self._pass_baton()
             self._await_baton(rank)
         finally:
             rank.waiting = None
-        self.stop_if_over()
+        self.heed(rank)
+
+    def exit_at_once(self, rank: Rank, status: int) -> NoReturn:
+        """End a rank as ``os._exit`` ends a process: no more of its code runs."""
+        if os.getpid() != self._pid:
+            _end_process(status)
+        sys.setprofile(None)
+        if threading.current_thread() is rank.thread:
+            with self._striking:
+                rank.finished = True
+            if status:
+                self._fail(rank, SystemExit(status))
+            rank.thread = None  # nobody can join it
+            self._retire(rank)
+        else:
+            refusal = RuntimeError(
+                f"A thread of simulated rank {rank.rank} called os._exit, which cannot end that "
+                "rank alone. Use --backend processes."
+            )
+            self._failure = self._failure or (SystemExit(status) if status else refusal)
+            turn.leave()
+            self._abort()
+        while True:
+            queue.SimpleQueue[None]().get()
 
     def end(self, awaited: Awaited, error: str = "") -> None:
         """Let the ranks that wait for this run again."""
@@ -228,12 +344,74 @@ class Simulation:
         if self._failure is not None or self._aborted:
             raise Stopped
 
+    def heed(self, rank: Rank) -> None:
+        """Raise in the running rank if it has to stop, or has yet to hear of Ctrl-C."""
+        self._leave_waits_after_ctrl_c()
+        if rank.has_ctrl_c and not self._aborted:
+            with self._striking:
+                rank.has_ctrl_c = threading.current_thread() is not rank.thread
+            raise KeyboardInterrupt
+        self.stop_if_over()
+
+    def check_process(self, rank: Rank, action: object) -> None:
+        if os.getpid() != self._pid:
+            raise child_cannot_communicate(rank.rank, action)
+
     def _running_rank(self) -> int | None:
-        return self._holder.rank if self._holder else None
+        own = rank_of_thread()
+        rank = own if own and own.simulation is self else self._holder
+        return rank.rank if rank else None
+
+    def _pass_on(self, ctrl_c: KeyboardInterrupt) -> None:
+        """Give each rank a KeyboardInterrupt in its turn, and wait while they handle it."""
+        with self._striking:
+            self._ctrl_c, self._must_leave_waits = ctrl_c, True
+            for rank in self._ranks:
+                rank.has_ctrl_c = True
+        watchdog, give_up_at = Watchdog(), 0.0
+        struck: tuple[int, Position | None] | None = None
+        while not self._over.wait(_SAMPLE_EVERY_S):
+            if (holder := self._holder) is None or holder.thread is None:
+                continue
+            place = self._turn, position_of(holder.thread)
+            if self._strike(holder):
+                struck, give_up_at = place, time.monotonic() + _HEED_CTRL_C_WITHIN_S
+            elif place != struck:
+                struck = None
+            elif time.monotonic() > give_up_at:  # it is in a call that cannot be interrupted
+                raise ctrl_c
+            self._check_progress(watchdog)
+
+    def _strike(self, rank: Rank) -> bool:
+        with self._striking:
+            if not rank.has_ctrl_c or rank.waiting or rank.finished or rank.thread is None:
+                return False
+            rank.has_ctrl_c, wake = False, rank.wake
+            interrupt(rank.thread, KeyboardInterrupt)
+        if wake:
+            wake()
+        return True
+
+    def _leave_waits_after_ctrl_c(self) -> None:
+        """Forget all exchanges that have begun, so that the ranks' handlers can make new ones."""
+        if self._must_leave_waits:
+            with self._striking:
+                self._must_leave_waits = False
+            self._postponed.clear()
+            self._wake_paused_ranks(also=self._runnable)
+
+    def _wake_paused_ranks(self, also: Sequence[int] = ()) -> None:
+        self.unmatched.clear()
+        self._lulls.clear()
+        for rank in self._ranks:
+            if rank.waiting:
+                rank.waiting.awaited.waiters.clear()
+        self._runnable = sorted({*also, *(rank.rank for rank in self._ranks if rank.waiting)})
 
     def _pass_baton(self) -> None:
         if self._aborted:
             return
+        self._leave_waits_after_ctrl_c()
         if not self._runnable and self._lulls:
             since = self._only_polling_since or time.monotonic()
             if time.monotonic() - since < timeout_seconds():
@@ -252,7 +430,7 @@ class Simulation:
         rank.baton.put(None)
         if rank.thread is None:
             name = f"rank {rank.rank}"
-            rank.thread = threading.Thread(target=self._main, args=[rank], name=name, daemon=True)
+            rank.thread = RankThread(target=self._main, args=[rank], name=name, daemon=True)
             rank.thread.start()
 
     def _await_baton(self, rank: Rank) -> None:
@@ -260,28 +438,45 @@ class Simulation:
         if self._aborted:
             raise Stopped
         self._turn += 1
-        self._holder = current.baton_holder = rank
+        current.baton_holder = rank
         rank.resume()
+        self._holder = rank
+        turn.give_to(rank)
 
     def _main(self, rank: Rank) -> None:
         current.this_thread.world = rank
+        rank.voice.acquire()
         # Backward for a GPU would run on one thread for all ranks, which the first to wait blocks.
         torch.autograd.set_multithreading_enabled(False)
         with contextlib.suppress(Stopped):  # an abort may strike anywhere
             try:
-                self._await_baton(rank)
-                self.stop_if_over()
-                self._results[rank.rank] = self._fn()
+                try:
+                    self._await_baton(rank)
+                    self.heed(rank)
+                    self._results[rank.rank] = self._fn()
+                finally:
+                    if os.getpid() != self._pid:
+                        _end_forked_child(sys.exception())
+                    with self._striking:
+                        rank.finished = True
             except Stopped:
                 pass
             except BaseException as error:
-                self._fail(rank, error)
+                if isinstance(error, SystemExit) and error.code in (0, None):
+                    self._exits.append(SystemExit(error.code))
+                elif not (isinstance(error, KeyboardInterrupt) and self._ctrl_c):
+                    self._fail(rank, error)
             rank.finished = True
-            try:
-                self._pass_baton()
-            except RuntimeError as error:  # the system refused another thread
-                self._fail(rank, error)
-                self._abort()
+            self._retire(rank)
+
+    def _retire(self, rank: Rank) -> None:
+        if not self._aborted:
+            turn.take_away()
+        try:
+            self._pass_baton()
+        except RuntimeError as error:  # the system refused another thread
+            self._fail(rank, error)
+            self._abort()
 
     def _fail(self, rank: Rank, error: BaseException) -> None:
         """Keep the first error, and let each paused rank unwind in its turn."""
@@ -291,15 +486,13 @@ class Simulation:
         else:
             also = "".join(traceback.format_exception_only(error)).strip()
             self._failure.add_note(f"While it was being stopped, rank {rank.rank} raised {also}")
-        self.unmatched.clear()
-        self._lulls.clear()
-        self._runnable = [other.rank for other in self._ranks if other.waiting]
+        self._wake_paused_ranks()
 
     def _check_progress(self, watchdog: Watchdog) -> None:
         holder = self._holder
         if holder is None or holder.waiting or (position := position_of(holder.thread)) is None:
             return
-        if all(rank.finished for rank in self._ranks if rank is not holder):
+        if all(rank.finished for rank in self._ranks if rank is not holder) and not turn.waiters:
             return
         threads = [threading.current_thread(), *(rank.thread for rank in self._ranks)]
         if verdict := watchdog.verdict(self._turn, position, threads):
@@ -324,3 +517,15 @@ class Simulation:
         for rank in self._ranks:
             if rank.thread and rank.thread.is_alive():
                 rank.thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _end_forked_child(error: BaseException | None) -> NoReturn:
+    """A child has come to the end of its parent's program. It must not run the next rank."""
+    code = error.code if isinstance(error, SystemExit) else error and 1
+    try:
+        if error and not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        _end_process(code if isinstance(code, int) else code is not None)

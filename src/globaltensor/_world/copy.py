@@ -64,3 +64,9 @@ def _same_buffer(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _describe(tensor: torch.Tensor, device: torch.device) -> str:
     return f"{tensor.dtype} {tuple(tensor.shape)} on {device}"
+
+
+def choose_gpu(local_rank: int) -> None:
+    """Make a rank's GPU the current one of this thread, unless the program has chosen another."""
+    if torch.cuda.current_device() == 0:
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())

@@ -8,10 +8,10 @@ from types import FrameType
 
 import torch
 
-from globaltensor._world.errors import is_users
+from globaltensor._world.errors import child_cannot_communicate, is_programs, is_users
 from globaltensor._world.interface import Intent, Note, Receive, Send, World
 from globaltensor._world.processes import ProcessWorld
-from globaltensor._world.rendezvous import find_seat
+from globaltensor._world.rendezvous import find_parents_seat, find_seat
 
 
 class _Alone(World):
@@ -33,13 +33,25 @@ class _Alone(World):
         return (note,)
 
 
+class _Child(World):
+    """The world of a worker process, which knows its parent's rank but cannot speak for it."""
+
+    def transfer(self, intent: Intent, *_: object, **__: object) -> None:
+        raise child_cannot_communicate(self.rank, intent)
+
+    def share(
+        self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
+    ) -> tuple[Note, ...]:
+        raise child_cannot_communicate(self.rank, intent)
+
+
 class _ThisThread(threading.local):
     world: World | None = None
 
 
 _ALONE = _Alone(rank=0, size=1, local_rank=0)
 this_thread = _ThisThread()
-# The simulated rank that is running. Threads that a rank starts act on its behalf.
+# The simulated rank that is running. Threads that belong to no rank act on its behalf.
 baton_holder: World | None = None
 _this_process: World | None = None
 _joining = threading.Lock()
@@ -56,7 +68,7 @@ def check_not_importing(name: str = "", spares_libraries: bool = False) -> None:
     Code that merely copies the environment does not ask for the rank: it has to ``name`` it.
     """
     world = this_thread.world or baton_holder
-    if world is None or world is not baton_holder or world.size == 1:
+    if world is None or world.is_over or world.size == 1:
         return
     importer = innermost_import()
     asker = importer and sys._getframe(1)
@@ -64,15 +76,14 @@ def check_not_importing(name: str = "", spares_libraries: bool = False) -> None:
         asker = None if asker is importer else asker.f_back
     if not asker or (name and name not in asker.f_code.co_consts):
         return
-    path = asker.f_code.co_filename
     message = (
         "A module asks for its rank while it is imported, but simulated ranks share "
         "imported modules. Ask inside a function, or use --backend processes."
     )
     # The user cannot mend an installed library, which may want the rank only for its log.
-    if not (spares_libraries and ("site-packages" in path or "dist-packages" in path)):
+    if is_programs(asker) or not spares_libraries:
         raise RuntimeError(message)
-    warnings.warn_explicit(message, RuntimeWarning, path, asker.f_lineno)
+    warnings.warn_explicit(message, RuntimeWarning, asker.f_code.co_filename, asker.f_lineno)
 
 
 def innermost_import() -> FrameType | None:
@@ -85,6 +96,9 @@ def innermost_import() -> FrameType | None:
 def _join_job() -> World:
     # Being alone is never remembered, as the program may yet initialise a process group.
     global _this_process
+    if parents := find_parents_seat():
+        _this_process = _Child(*parents)
+        return _this_process
     seat = find_seat()
     if seat is None or seat.size == 1:
         return _ALONE

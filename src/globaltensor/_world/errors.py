@@ -47,6 +47,19 @@ def is_users(frame: FrameType) -> bool:
     return not is_python and not path.startswith(_OUR_CODE)
 
 
+def is_programs(frame: FrameType) -> bool:
+    """Return whether a frame runs the user's own code, and not that of an installed library."""
+    path = frame.f_code.co_filename
+    return is_users(frame) and "site-packages" not in path and "dist-packages" not in path
+
+
+def child_cannot_communicate(rank: int, action: object) -> RuntimeError:
+    return RuntimeError(
+        f"Only the process of rank {rank} can communicate for it, but a spawned or forked child, "
+        f"such as a DataLoader worker, began {action}. Give the child local tensors."
+    )
+
+
 def user_line(frame: FrameType | None) -> str:
     """Return ``file:line`` of the innermost caller that is the user's."""
     while frame is not None and not is_users(frame):

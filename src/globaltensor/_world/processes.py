@@ -16,10 +16,12 @@ from typing import Any
 
 import torch
 
+from globaltensor._torch_private import when_cuda_starts
 from globaltensor._world import background
 from globaltensor._world.buffers import StandIns, pack, unpack
 from globaltensor._world.carriers import SUMMABLE, Carriers
-from globaltensor._world.errors import FINISHED
+from globaltensor._world.copy import choose_gpu
+from globaltensor._world.errors import FINISHED, child_cannot_communicate
 from globaltensor._world.interface import (
     Collective,
     Intent,
@@ -31,7 +33,7 @@ from globaltensor._world.interface import (
 )
 from globaltensor._world.lockstep import LEAVE_WITHIN_S, RADIX, Lockstep, Met
 from globaltensor._world.mail import LETTER_FRAME_BYTES
-from globaltensor._world.rendezvous import Seat, connect
+from globaltensor._world.rendezvous import Seat, connect, mark_of_rank
 
 _DEFAULT_DIRECT_RANKS = RADIX
 # Up to this size, data rides in the exchange's header and so costs no second round trip.
@@ -47,6 +49,8 @@ class ProcessWorld(World):
         self._direct_ranks = _direct_ranks()
         self._everyone = tuple(range(seat.size))
         self._pid = os.getpid()
+        os.environ.update(mark_of_rank(os.environ))
+        when_cuda_starts(partial(choose_gpu, seat.local_rank))
         self._carriers = Carriers(epoch=0)
         self._lockstep = Lockstep(seat.rank, seat.size, partial(connect, seat), self._begin_epoch)
         # Unlike atexit, this runs in a multiprocessing worker, and not in a rank's forked child.
@@ -121,10 +125,7 @@ class ProcessWorld(World):
         self, intent: Intent, members: tuple[int, ...], note: Any, enclosures: Mapping[int, Any]
     ) -> AbstractContextManager[Met]:
         if os.getpid() != self._pid:
-            raise RuntimeError(
-                f"Only the process of rank {self.rank} can communicate for it, but a forked child, "
-                f"such as a DataLoader worker, began {intent}. Give the child local tensors."
-            )
+            raise child_cannot_communicate(self.rank, intent)
         return self._lockstep.meet(intent, members, note, enclosures)
 
     def _carry(self, job: Callable[[], None], partners: Iterable[int], staged: StandIns) -> None:

@@ -1,17 +1,26 @@
 """Process-wide state of which each simulated rank has its own copy."""
 
+import builtins
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from types import ModuleType
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from globaltensor._world.rendezvous import NO_PORT
+from globaltensor import _torch_private
+from globaltensor._world.rendezvous import NO_PORT, mark_of_rank
+from globaltensor._world.threads import set_numpy_generator
+
+_environment: Any = os.environ
+_get_numpy_state, _set_numpy_state = np.random.get_state, np.random.set_state
+_set_python_state, _set_torch_state = random.setstate, torch.set_rng_state
 
 
 class Variable(NamedTuple):
@@ -32,43 +41,23 @@ class Variable(NamedTuple):
         return (owner, name) if hasattr(owner, name) else None
 
 
-_LAUNCHER_VARIABLES = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    *("MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"),
-)
-
-
-def _launcher_variables(rank: int, size: int) -> dict[str, str]:
-    """Return the environment variables that torchrun would give a rank on a single machine."""
-    threads = os.environ.get("OMP_NUM_THREADS", torch.get_num_threads())
-    values = rank, rank, 0, size, size, "127.0.0.1", NO_PORT, threads
-    return dict(zip(_LAUNCHER_VARIABLES, map(str, values), strict=True))
-
-
 class LibraryState(NamedTuple):
-    """What tells libraries which rank they serve: the environment, and their own variables."""
+    """The variables in which libraries keep what they know of a rank."""
 
-    environment: Mapping[str, str | None]
     variables: Sequence[Variable]
     values: Mapping[Variable, Any]
 
     @classmethod
     def capture(cls, variables: Sequence[Variable]) -> Self:
-        environment = {name: os.environ.get(name) for name in _LAUNCHER_VARIABLES}
         found = ((variable, variable.find()) for variable in variables)
-        return cls(environment, variables, {each: getattr(*at) for each, at in found if at})
+        return cls(variables, {each: getattr(*at) for each, at in found if at})
 
-    def at_start(self, rank: int, size: int) -> Self:
+    def at_start(self) -> Self:
         """Return the state of a new rank, given that of the program which starts it."""
         values = {variable: variable.first_value(value) for variable, value in self.values.items()}
-        return self._replace(environment=_launcher_variables(rank, size), values=values)
+        return self._replace(values=values)
 
     def restore(self) -> None:
-        for name, text in self.environment.items():
-            if text is None:
-                os.environ.pop(name, None)
-            elif os.environ.get(name) != text:
-                os.environ[name] = text
         for variable in self.variables:
             if at := variable.find():
                 is_known = variable in self.values
@@ -76,55 +65,146 @@ class LibraryState(NamedTuple):
                 setattr(*at, value)
 
 
-class RankState(NamedTuple):
-    stdout: Any
-    stderr: Any
-    argv: list[str]
-    main_module: ModuleType
-    default_dtype: torch.dtype
-    torch_random: torch.Tensor
-    cuda_random: list[torch.Tensor]
-    python_random: tuple[Any, ...]
-    numpy_generator: np.random.BitGenerator
-    # Swapping the bit generator alone is faster, but drops the spare value of `randn`.
-    numpy_random: dict[str, Any]
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """A part of the process that a program can change. What is read is a copy."""
 
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+def _attribute(owner: object, name: str) -> Setting:
+    return Setting(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _module(name: str) -> Setting:
+    def write(module: Any) -> None:
+        sys.modules[name] = module or sys.modules["__main__"]
+
+    return Setting(partial(sys.modules.get, name), write)
+
+
+def _contents(table: MutableMapping[Any, Any]) -> Setting:
+    def write(contents: Mapping[Any, Any]) -> None:
+        table.clear()
+        table.update(contents)
+
+    return Setting(lambda: dict(table) if table else {}, write)
+
+
+def _write_environment(encoded: Mapping[Any, Any]) -> None:
+    for name in _environment._data.keys() - encoded.keys():
+        del _environment[os.fsdecode(name)]
+    for name, text in encoded.items() - _environment._data.items():
+        _environment[os.fsdecode(name)] = os.fsdecode(text)
+
+
+def _read_directory() -> str | None:
+    try:
+        return os.getcwd()  # noqa: PTH109
+    except FileNotFoundError:
+        return None
+
+
+def _write_directory(path: str | None) -> None:
+    if path and os.path.isdir(path):  # noqa: PTH112
+        os.chdir(path)
+
+
+def _write_filters(filters: Sequence[Any]) -> None:
+    warnings.filters = []
+    warnings.resetwarnings()  # Python must forget which warnings the old filters have let pass
+    warnings.filters = list(filters)
+
+
+def _read_numpy() -> tuple[Any, ...]:
+    # Swapping the bit generator alone is faster, but drops the spare value of `randn`.
+    return np.random.get_bit_generator(), _get_numpy_state(legacy=False)  # type: ignore[attr-defined]
+
+
+def _write_numpy(saved: tuple[Any, ...]) -> None:
+    if saved[0] is not np.random.get_bit_generator():  # type: ignore[attr-defined]
+        set_numpy_generator(saved[0])
+    _set_numpy_state(saved[1])
+
+
+def _read_cuda() -> Any:
+    if torch.cuda.is_initialized():
+        return torch.cuda.get_rng_state_all()
+    return _torch_private.pending_cuda_seeds()
+
+
+def _write_cuda(saved: Any) -> None:
+    if isinstance(saved, list):
+        torch.cuda.set_rng_state_all(saved)
+    else:
+        _torch_private.set_pending_cuda_seeds(saved)
+
+
+TORCH_RANDOM = Setting(torch.get_rng_state, _set_torch_state)
+CUDA_RANDOM = Setting(_read_cuda, _write_cuda)
+PYTHON_RANDOM = Setting(random.getstate, _set_python_state)
+NUMPY_RANDOM = Setting(_read_numpy, _write_numpy)
+GENERATORS = TORCH_RANDOM, CUDA_RANDOM, PYTHON_RANDOM, NUMPY_RANDOM
+
+STREAMS = _attribute(sys, "stdout"), _attribute(sys, "stderr")
+# Scripts replace `print` to silence all ranks but one.
+SURROUNDINGS = *STREAMS, _attribute(builtins, "print"), Setting(_read_directory, _write_directory)
+# Decoding every variable at every turn would take as long as the rest together.
+ENVIRONMENT = Setting(lambda: _environment._data.copy(), _write_environment)
+WARNING_FILTERS = Setting(lambda: list(warnings.filters), _write_filters)
+SETTINGS = (
+    *SURROUNDINGS,
+    ENVIRONMENT,
+    WARNING_FILTERS,
+    *(_attribute(warnings, name) for name in ("showwarning", "_showwarnmsg_impl")),
+    *(_attribute(sys, name) for name in ("stdin", "excepthook")),
+    Setting(lambda: list(sys.argv), lambda argv: setattr(sys, "argv", list(argv))),
+    *map(_module, ("__main__", "__mp_main__")),
+    Setting(torch.get_default_dtype, torch.set_default_dtype),
+    *(Setting(*pair) for pair in _torch_private.process_flags()),
+    *(_attribute(*place) for place in _torch_private.PROCESS_VARIABLES),
+    *map(_contents, _torch_private.PROCESS_TABLES),
+)
+
+
+class RankState(dict[Setting, Any]):
     @classmethod
     def capture(cls) -> Self:
-        return cls(
-            sys.stdout,
-            sys.stderr,
-            sys.argv,
-            sys.modules["__main__"],
-            torch.get_default_dtype(),
-            torch.get_rng_state(),
-            torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
-            random.getstate(),
-            np.random.get_bit_generator(),  # type: ignore[attr-defined]
-            dict(np.random.get_state(legacy=False)),
-        )
+        return cls({setting: setting.read() for setting in (*SETTINGS, *GENERATORS)})
+
+    def at_start(self, rank: int, size: int, streams: Sequence[Any]) -> Self:
+        """Return the state of a new rank, with the variables that torchrun would give it."""
+        variables = {
+            **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)),
+            "GROUP_RANK": "0",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": NO_PORT,
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(torch.get_num_threads())),
+        }
+        variables |= mark_of_rank(variables)
+        encoded = {os.fsencode(name): os.fsencode(text) for name, text in variables.items()}
+        own = {ENVIRONMENT: self[ENVIRONMENT] | encoded, **dict(zip(STREAMS, streams, strict=True))}
+        return type(self)(self | own)
 
     def restore(self) -> None:
-        sys.stdout, sys.stderr, sys.argv = self.stdout, self.stderr, self.argv
-        sys.modules["__main__"] = self.main_module
-        torch.set_default_dtype(self.default_dtype)
-        torch.set_rng_state(self.torch_random)
-        torch.cuda.set_rng_state_all(self.cuda_random)
-        random.setstate(self.python_random)
-        np.random.set_bit_generator(self.numpy_generator)  # type: ignore[attr-defined]
-        np.random.set_state(self.numpy_random)
+        for setting in SETTINGS:
+            if setting.read() != self[setting]:
+                setting.write(self[setting])
+        for generator in GENERATORS:
+            generator.write(self[generator])
 
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
     """Afterwards, the global random generators are as they were."""
-    state = RankState.capture()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    states = {generator: generator.read() for generator in GENERATORS}
     try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
+        yield
     finally:
-        state.restore()
+        for generator, state in states.items():
+            generator.write(state)
 
 
 def seed_generators(seed: int) -> None:

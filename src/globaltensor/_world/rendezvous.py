@@ -1,10 +1,11 @@
 """How a process learns its rank, and finds the other processes of its job."""
 
 import contextlib
+import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 from hashlib import blake2b
@@ -26,6 +27,7 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # Simulated ranks have this MASTER_PORT. A process that one of them starts has no job to join.
 NO_PORT = "0"
 _LOOK_FOR_RANKS_EVERY_S = 0.005
+_MARK = "GLOBALTENSOR_SEAT_TAKEN"
 
 
 class Seat(NamedTuple):
@@ -55,6 +57,28 @@ def find_seat() -> Seat | None:
     else:
         return None
     return Seat(rank, size, int(os.environ.get("LOCAL_RANK", rank)), open_store)
+
+
+def mark_of_rank(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variable that tells a child that the others describe its parent, and not it."""
+    return {_MARK: " ".join([str(os.getpid()), *(variables.get(x, "") for x in _VARIABLES)])}
+
+
+def find_parents_seat() -> tuple[int, int, int] | None:
+    """In a worker process of a rank, return the rank, the world size and the local rank."""
+    process = multiprocessing.current_process()
+    # A spawned child imports the script before it learns of its parent.
+    if not (multiprocessing.parent_process() or hasattr(process, "_inheriting")):
+        return None
+    pid, *taken = os.environ.get(_MARK, "").split(" ")
+    rank, size, *_ = variables = [os.environ.get(name, "") for name in _VARIABLES]
+    is_taken = pid != str(os.getpid()) and taken == variables
+    if not (is_taken or torch.utils.data.get_worker_info()):
+        return None
+    has_own_group = dist.is_available() and dist.is_initialized()
+    if has_own_group or not (rank.isdecimal() and size.isdecimal() and int(size) > 1):
+        return None
+    return int(rank), int(size), int(os.environ.get("LOCAL_RANK", rank))
 
 
 def connect(seat: Seat) -> Connection:

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -13,15 +13,27 @@ from typing import Any, TypeVar, cast
 import torch
 
 from globaltensor._naming import public
-from globaltensor._world import current
-from globaltensor._world.baton import Awaited, Rank, Simulation, Wait
+from globaltensor._torch_private import BLOCK_VARIABLES
+from globaltensor._world.baton import Awaited, Rank, RankThread, Simulation, Wait
 from globaltensor._world.interface import Intent, Note, Receive, Send
-from globaltensor._world.torch_distributed import patches
+from globaltensor._world.patching import Patches
+from globaltensor._world.rank_state import Variable
+from globaltensor._world.stand_ins import concurrency, dual_level, imports, operators, process
+from globaltensor._world.torch_distributed import patches as distributed
 
 Result = TypeVar("Result")
 
 MOST_RANKS = 1024
 _outermost = threading.Lock()
+_STAND_INS = concurrency, dual_level, imports, operators, process, distributed
+_VARIABLES = (
+    *distributed.OWN_VARIABLES,
+    *(
+        Variable(module, name, partial(lambda outside, _: copy(outside), outside))
+        for module, variables in BLOCK_VARIABLES.items()
+        for name, outside in variables.items()
+    ),
+)
 
 
 @public("globaltensor.simulate")
@@ -33,20 +45,19 @@ def simulate(fn: Callable[[], Result], world_size: int = 2) -> list[Result]:
         raise TypeError(f"world_size must be an integer, not {world_size!r}.")
     if not 1 <= world_size <= MOST_RANKS:
         raise ValueError(f"A simulation has 1 to {MOST_RANKS} ranks, not {world_size}.")
-    with ExitStack() as stack:
-        if current.this_thread.world is None:
+    with Patches() as patches:
+        if not isinstance(threading.current_thread(), RankThread):
             if not _outermost.acquire(blocking=False):
                 raise RuntimeError(
                     "Another thread is already inside simulate. Ranks borrow the process's output "
                     "and random generators, so run one simulation after the other."
                 )
-            stack.callback(_outermost.release)
-            stack.enter_context(patches.applied())
-        stack.callback(patches.register_groups)
-        program = partial(patches.run_as_rank, fn)
-        return Simulation(
-            program, operator.index(world_size), _SimulatedRank, patches.OWN_VARIABLES
-        ).run()
+            patches.callback(_outermost.release)
+            for each in _STAND_INS:
+                each.apply(patches)
+        patches.callback(distributed.register_groups)
+        program = partial(distributed.run_as_rank, fn)
+        return Simulation(program, operator.index(world_size), _SimulatedRank, _VARIABLES).run()
 
 
 @dataclass(eq=False)
@@ -58,7 +69,8 @@ class _Meeting(Awaited):
 class _SimulatedRank(Rank):
     def resume(self) -> None:
         super().resume()
-        patches.register_groups()
+        distributed.register_groups()
+        operators.resume(self)
 
     def transfer(
         self,
@@ -83,19 +95,21 @@ class _SimulatedRank(Rank):
         combine: Callable[[list[Any]], Result],
     ) -> Result:
         """Pause until every member has come with the same intent. The last one combines."""
-        self.check_turn(intent)
-        self.simulation.catch_up()
-        simulation, key = self.simulation, (intent, members)
-        meeting: _Meeting = simulation.unmatched.setdefault(key, _Meeting())
-        if is_last := len(meeting.brought) + 1 == len(members):
-            meeting.result = combine([meeting.brought.get(member, brought) for member in members])
-        meeting.brought[self.rank] = brought
-        meeting.waiters.append(self.rank)
-        if is_last:
-            meeting.brought.clear()
-            simulation.end(simulation.unmatched.pop(key))
-        # The last member pauses too, so that the lowest one goes on first.
-        simulation.pause(self, Wait(meeting, intent, sys._getframe(1)))
+        with self.speaking(intent):
+            self.simulation.catch_up()
+            simulation, key = self.simulation, (intent, members)
+            meeting: _Meeting = simulation.unmatched.setdefault(key, _Meeting())
+            if is_last := len(meeting.brought) + 1 == len(members):
+                meeting.result = combine(
+                    [meeting.brought.get(member, brought) for member in members]
+                )
+            meeting.brought[self.rank] = brought
+            meeting.waiters.append(self.rank)
+            if is_last:
+                meeting.brought.clear()
+                simulation.end(simulation.unmatched.pop(key))
+            # The last member pauses too, so that the lowest one goes on first.
+            simulation.pause(self, Wait(meeting, intent, sys._getframe(1)))
         self.wait(meeting, intent)
         return cast(Result, meeting.result)
 

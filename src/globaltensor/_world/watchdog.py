@@ -1,14 +1,21 @@
 """Notices a simulated rank that holds the baton and will never pass it on."""
 
+import ast
+import concurrent.futures.thread
 import ctypes
-import dis
 import gc
+import linecache
+import multiprocessing
+import platform
 import sys
 import threading
 import time
 from collections.abc import Collection
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from globaltensor._world.errors import IF_ONLY_SLOW, user_line
 from globaltensor._world.interface import timeout_seconds
@@ -16,7 +23,9 @@ from globaltensor._world.interface import timeout_seconds
 _LOCK_PATIENCE_S = 3.0
 # A thread that waits for a lock uses no processor time, however often it is seen on one line.
 _IDLE_PROCESSOR_SHARE = 0.25
-_CALL_PREPARATION = {"PRECALL", "PUSH_NULL", "CACHE"}
+_IDLE_WORKER = concurrent.futures.thread._worker.__code__
+_FOR_PROCESSES = str(Path(multiprocessing.__file__).parent)
+_FUTEX, _FUTEX_PRIVATE = {"x86_64": "202", "aarch64": "98"}, 128
 
 
 class Position(NamedTuple):
@@ -24,7 +33,9 @@ class Position(NamedTuple):
 
     code: CodeType
     offset: int
+    path: str
     line: str
+    native_id: int | None
 
 
 class Watchdog:
@@ -46,7 +57,7 @@ class Watchdog:
             self._turn, self._turn_began, self._position = turn, now, None
         # A thread of the rank's own may release the lock, and end before the rank has woken.
         helpers = set(threading.enumerate()) - self._background - set(ours)
-        if position != self._position or helpers:
+        if position != self._position or not all(map(_is_blocked, helpers)):
             self._position = position
             self._still_since, self._processor_time = now, time.process_time()
         still = now - self._still_since
@@ -54,25 +65,77 @@ class Watchdog:
         if still > _LOCK_PATIENCE_S and idle and _acquires_lock(position):
             return (
                 "is blocked on a Python lock that only a paused rank could release",
-                "Simulated ranks take turns, so they cannot wait for each other on a lock. "
-                "Do not communicate while holding one: not while a module is being imported, "
-                "nor in a functools.cached_property.",
+                "Simulated ranks take turns, so they cannot wait for each other on a lock, nor for "
+                "each other's threads. Do not communicate while holding one: not while a module is "
+                "being imported, nor in a functools.cached_property. Or use --backend processes.",
             )
         if now - self._turn_began > self._timeout:
-            return f"has kept the others waiting for {self._timeout:g} seconds", IF_ONLY_SLOW
+            return (
+                f"has kept the others waiting for {self._timeout:g} seconds",
+                f"{IF_ONLY_SLOW} If it polls for another rank's work, use --backend processes.",
+            )
         return None
+
+
+def _is_blocked(thread: threading.Thread) -> bool:
+    """Return whether it is certain that only another thread can make this one go on."""
+    position = position_of(thread)
+    return position is not None and (position.code is _IDLE_WORKER or bool(_by_source(position)))
 
 
 def _acquires_lock(position: Position) -> bool:
     """Return whether this is in ``with lock:`` or in ``lock.acquire()`` without a timeout."""
-    *earlier, current = (
-        instruction
-        for instruction in dis.get_instructions(position.code)
-        if instruction.offset <= position.offset and instruction.opname not in _CALL_PREPARATION
-    )
-    # Python 3.11 may already run the callee while it prepares the call.
-    callee = earlier[-1] if current.opname == "CALL" else current
-    return current.opname == "BEFORE_WITH" or callee.argrepr.endswith(("acquire", "__enter__"))
+    verdict = _by_source(position)
+    return _kernel_sees_lock(position.native_id) if verdict is None else verdict
+
+
+def _by_source(position: Position) -> bool | None:
+    if position.path.startswith(_FOR_PROCESSES):
+        return False  # another process may release it
+    span = next(islice(position.code.co_positions(), max(position.offset, 0) // 2, None))
+    return _source_acquires_lock(position.path, span)
+
+
+@lru_cache(maxsize=64)
+def _source_acquires_lock(path: str, span: tuple[int | None, ...]) -> bool | None:
+    """Return None if the source does not tell. Unlike bytecode, it is the same in every Python."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except SyntaxError:
+        return None
+
+    def is_here(node: Any) -> bool:
+        # A call of a method may be said to begin at the method's name.
+        begins_before = (node.lineno, node.col_offset) <= (span[0] or 0, span[2] or 0)
+        return begins_before and (node.end_lineno, node.end_col_offset) == (span[1], span[3])
+
+    for node in ast.walk(tree):
+        if isinstance(node, ast.With):
+            if is_here(node) and span[0] == node.lineno:
+                return True
+            for item in node.items:
+                if is_here(item.context_expr):  # a call may be under way, or be over
+                    return None if isinstance(item.context_expr, ast.Call) else True
+        elif isinstance(node, ast.Call) and is_here(node):
+            name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+            arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+            is_endless = all(ast.unparse(each) in ("True", "-1") for each in arguments)
+            if name.endswith(("acquire", "__enter__")):
+                return is_endless or None
+            return None if name == "enter_context" else False
+    return None
+
+
+def _kernel_sees_lock(native_id: int | None) -> bool:
+    """Return whether Linux has the thread in a wait with no timeout, which a thread must end."""
+    try:
+        number, _, operation, _, timeout, *_ = (
+            Path(f"/proc/self/task/{native_id}/syscall").read_text().split()
+        )
+    except (OSError, ValueError):
+        return False
+    is_futex = number == _FUTEX.get(platform.machine())
+    return is_futex and bool(int(operation, 16) & _FUTEX_PRIVATE) and int(timeout, 16) == 0
 
 
 def position_of(thread: threading.Thread | None) -> Position | None:
@@ -83,7 +146,12 @@ def position_of(thread: threading.Thread | None) -> Position | None:
     gc.disable()
     try:
         frame = sys._current_frames().get(thread.ident) if thread and thread.ident else None
-        return Position(frame.f_code, frame.f_lasti, user_line(frame)) if frame else None
+        if not (thread and frame):
+            return None
+        code, offset = frame.f_code, frame.f_lasti
+        is_frozen = code.co_filename.startswith("<frozen ")
+        path = frame.f_globals.get("__file__", "") if is_frozen else code.co_filename
+        return Position(code, offset, path, user_line(frame), thread.native_id)
     finally:
         if collects:
             gc.enable()

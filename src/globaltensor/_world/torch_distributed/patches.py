@@ -1,4 +1,4 @@
-"""The one place where this package changes torch, and only while a simulation runs.
+"""The changes to ``torch.distributed`` that hold while a simulation runs.
 
 Torch and the libraries on top of it keep a process's groups in global variables, and find other
 processes through sockets. Here each rank gets its own variables, and groups that need no socket.
@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +16,7 @@ from torch.distributed import device_mesh, distributed_c10d
 
 from globaltensor._world.baton import calling_rank
 from globaltensor._world.current import check_not_importing, innermost_import
+from globaltensor._world.patching import Patches
 from globaltensor._world.rank_state import Variable
 from globaltensor._world.torch_distributed.group import SimulatedGroup
 from globaltensor._world.torch_distributed.matching import finish_calls
@@ -28,13 +28,10 @@ c10d: Any = distributed_c10d
 _native: Any = torch._C._distributed_c10d
 _make_torch_group, _make_tcp_store = c10d._new_process_group_helper, _native.TCPStore.__init__
 _get_variable = type(os.environ).__getitem__
-_submit = ThreadPoolExecutor.submit
 _WORLD = c10d._WorldMeta.WORLD
 _TABLES = "_pg_map _pg_names _pg_group_ranks _pg_backend_config _tags_to_pg _pg_to_tag"
 
 OWN_VARIABLES = (
-    Variable("sys", "excepthook", lambda hook: hook),  # init_process_group replaces it
-    Variable("builtins", "print", lambda function: function),  # scripts silence all ranks but one
     *(Variable(c10d.__name__, name, lambda _: {}) for name in _TABLES.split()),
     Variable(c10d.__name__, "_world", lambda _: c10d._World()),
     Variable(c10d.__name__, "_group_count", lambda _: 0),
@@ -51,35 +48,24 @@ OWN_VARIABLES = (
 )
 
 
-@contextmanager
-def applied() -> Iterator[None]:
-    """Inside this block, ``init_process_group`` gives a simulated rank a group of ours."""
-    with ExitStack() as stack:
-
-        def replace(owner: Any, name: str, value: Any) -> None:
-            if name in vars(owner):
-                stack.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                stack.callback(delattr, owner, name)
-            setattr(owner, name, value)
-
-        replace(c10d, "rendezvous", _rendezvous)
-        replace(c10d, "_new_process_group_helper", _new_group)
-        replace(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)  # None without NCCL
-        replace(_native.TCPStore, "__init__", _refuse_tcp_store_of_ranks)
-        # DTensor caches a rank's share of a tensor by its mesh, so ranks need unequal meshes.
-        replace(device_mesh.DeviceMesh, "_thread_id", property(_rank_of_mesh, _store_thread_id))
-        replace(type(os.environ), "__getitem__", _read_environment)
-        replace(c10d._WorldMeta, "WORLD", _WORLD.getter(_default_group))
-        replace(ThreadPoolExecutor, "submit", _submit_or_save_at_once)
-        # Compiled code is shared, and would keep the rank of the first to run it.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        elif "TORCHDYNAMO_DISABLE" not in os.environ:  # importing it would take seconds
-            os.environ["TORCHDYNAMO_DISABLE"] = "1"
-            stack.callback(os.environ.pop, "TORCHDYNAMO_DISABLE", None)
-        stack.callback(c10d._update_default_pg, c10d._world.default_pg)
-        yield
+def apply(patches: Patches) -> None:
+    """Make ``init_process_group`` give a simulated rank a group of ours."""
+    patches.replace(c10d, "rendezvous", _rendezvous)
+    patches.replace(c10d, "_new_process_group_helper", _new_group)
+    patches.replace(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)  # None without NCCL
+    patches.replace(_native.TCPStore, "__init__", _refuse_tcp_store_of_ranks)
+    # DTensor caches a rank's share of a tensor by its mesh, so ranks need unequal meshes.
+    patches.replace(device_mesh.DeviceMesh, "_thread_id", property(_rank_of_mesh, _store_thread_id))
+    patches.replace(type(os.environ), "__getitem__", _read_environment)
+    patches.replace(c10d._WorldMeta, "WORLD", _WORLD.getter(_default_group))
+    patches.wrap(ThreadPoolExecutor, "submit", _submit_or_save_at_once)
+    # Compiled code is shared, and would keep the rank of the first to run it.
+    if "torch._dynamo" in sys.modules:
+        patches.enter_context(torch.compiler.set_stance("force_eager"))
+    elif "TORCHDYNAMO_DISABLE" not in os.environ:  # importing it would take seconds
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        patches.callback(os.environ.pop, "TORCHDYNAMO_DISABLE", None)
+    patches.callback(c10d._update_default_pg, c10d._world.default_pg)
 
 
 def register_groups() -> None:
@@ -154,10 +140,12 @@ def _default_group(owner: type) -> Any:
     return _WORLD.fget(owner) if is_in_function or not innermost_import() else None
 
 
-def _submit_or_save_at_once(pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+def _submit_or_save_at_once(
+    submit: Any, pool: Any, job: Any, /, *args: Any, **kwargs: Any
+) -> Future[Any]:
     """``checkpoint.async_save`` would communicate from a thread, beside its rank."""
     if getattr(job, "__module__", "") != "torch.distributed.checkpoint._async_thread_executor":
-        return _submit(pool, job, *args, **kwargs)
+        return submit(pool, job, *args, **kwargs)  # type: ignore[no-any-return]
     saved: Future[Any] = Future()
     saved.set_result(job(*args, **kwargs))
     return saved
