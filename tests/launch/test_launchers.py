@@ -216,3 +216,52 @@ def test_oneflows_launcher_refuses_bad_flags(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         launch.main([*flags, "job.py"])
     assert flags[0].partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+ENDINGS = """
+    import atexit, concurrent.futures, multiprocessing, threading
+    class Number(int):
+        pass
+    def load(number):
+        time.sleep(0.01)
+        return Number(number + rank)
+    def late():
+        time.sleep(0.2)
+        print("thread of", flow.env.get_rank())
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        print([x.sum().item() * each for each in pool.map(load, map(Number, range(4)))])
+    atexit.register(lambda: print("at exit", flow.env.get_rank(), x.tolist()))
+    atexit.unregister(atexit.register(lambda: print("withdrawn")))
+    threading.Thread(target=late).start()
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    sys.exit()
+"""
+
+
+@pytest.mark.parametrize("backend", ["simulated", "processes"])
+def test_script_with_a_pool_a_thread_and_an_exit_handler(backend, script):
+    command = sys.executable, "-m", "globaltensor", "run", "--backend", backend, script(ENDINGS)
+    status, lines, errors = finish(*command, PYTHONWARNINGS="ignore::DeprecationWarning")
+    assert (status, errors) == (0, "")
+    for rank in range(2):
+        assert [line[9:] for line in lines if line.startswith(f"[rank {rank}]")] == [
+            str([6 * (number + rank) for number in range(4)]),
+            f"thread of {rank}",
+            f"at exit {rank} [0, 1, 2, 3]",
+        ]
+
+
+@pytest.mark.parametrize(("code", "lines"), [(0, ["[rank 0] done", "[rank 1] done"]), (7, [])])
+def test_os_exit_ends_a_simulated_rank_without_its_clean_up(code, lines, script):
+    path = script(f"""
+        import atexit
+        x.tolist()
+        if rank == 0 or not {code}:
+            atexit.register(print, "at exit")
+            try:
+                {code} or print("done")
+                os._exit({code})
+            finally:
+                print("finally")
+    """)
+    assert finish(sys.executable, "-m", "globaltensor", "run", path) == (code, lines, "")

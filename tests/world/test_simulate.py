@@ -1,15 +1,19 @@
 """What simulate promises: separate ranks, repeatable output, and errors instead of hangs."""
 
+import contextlib
 import gc
 import logging
 import os
+import queue
 import random
+import select
 import signal
 import sys
 import threading
 import time
 import traceback
 import weakref
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -19,7 +23,7 @@ from backends import wait_until
 
 import globaltensor as flow
 from globaltensor._launch import cli
-from globaltensor._world import watchdog
+from globaltensor._world import baton, watchdog
 
 rank = flow.env.get_rank
 
@@ -324,3 +328,111 @@ def test_communicating_under_the_profiler_is_refused():
         return x.tolist()
 
     assert flow.simulate(program) == [[1, 1]] * 2
+
+
+@pytest.fixture
+def ctrl_c():
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield partial(os.kill, os.getpid(), signal.SIGINT)
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.parametrize(
+    "keep_busy",
+    [total, int, partial(time.sleep, 0.01), lambda: time.sleep(1000), queue.Queue().get],
+)
+def test_every_rank_handles_ctrl_c_and_can_communicate_then(keep_busy, ctrl_c):
+    handled = []
+
+    def program():
+        try:
+            total()
+            if rank() == 0:
+                threading.Timer(0.05, ctrl_c).start()
+            while True:
+                keep_busy()
+        except KeyboardInterrupt:
+            handled.append(total(rank()))
+
+    with pytest.raises(KeyboardInterrupt):
+        flow.simulate(program, 3)
+    assert handled == [3, 3, 3]
+
+
+def test_ctrl_c_ends_a_run_whose_rank_cannot_hear_it(ctrl_c, monkeypatch):
+    monkeypatch.setattr(baton, "_HEED_CTRL_C_WITHIN_S", 0.1)
+    never = queue.SimpleQueue()
+    with pytest.raises(KeyboardInterrupt):
+        flow.simulate(lambda: ctrl_c() or never.get())
+    never.put(None)
+
+
+def test_signal_handler_is_refused():
+    with pytest.raises(ValueError, match="--backend processes"):
+        flow.simulate(lambda: signal.signal(signal.SIGTERM, print))
+
+
+def test_rank_that_exits_with_success_ends_only_itself():
+    assert flow.simulate(lambda: total() and (rank() or sys.exit()), 3) == [None, 1, 2]
+    with pytest.raises(SystemExit):
+        flow.simulate(sys.exit)
+
+
+def by_method(lock):
+    lock.acquire()
+
+
+def by_method_on_another_line(lock):
+    (
+        lock
+        # Python gives this call the place of its name.
+        .acquire(blocking=True)
+    )
+
+
+def by_block(lock):
+    with contextlib.nullcontext(), lock:
+        pass
+
+
+def by_block_of_a_call(lock):
+    with next(iter([lock])):
+        pass
+
+
+def by_stack(lock):
+    contextlib.ExitStack().enter_context(lock)
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        by_method,
+        by_method_on_another_line,
+        by_block,
+        by_block_of_a_call,
+        by_stack,
+        eval("lambda lock: lock.acquire()"),
+    ],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="where the source does not tell, Linux does")
+@pytest.mark.usefixtures("impatient")
+def test_every_way_to_wait_for_a_lock_is_reported(take):
+    lock = threading.Lock()
+    try:
+        with pytest.raises(flow.OutOfStepError, match="Python lock"):
+            flow.simulate(lambda: take(lock) if rank() else lock.acquire() and total())
+    finally:
+        lock.release()
+
+
+@pytest.mark.usefixtures("impatient")
+def test_waits_that_end_by_themselves_are_no_error():
+    def program():
+        if rank() == 1:
+            threading.Event().wait(0.6)
+            with contextlib.nullcontext(select.select([], [], [], 0.6)):
+                pass
+        return total()
+
+    assert flow.simulate(program) == [2, 2]

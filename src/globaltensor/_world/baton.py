@@ -79,6 +79,7 @@ class Rank(World):
         self.thread: threading.Thread | None = None
         # A thread needs this to communicate. The rank's own has it, except while it rests.
         self.voice = threading.RLock()
+        self.last_to_pause: threading.Thread | None = None
         # Ends a rest early.
         self.wake: Callable[[], None] | None = None
         self.has_ctrl_c = False
@@ -217,6 +218,7 @@ class Simulation:
             rank_class(self, at, size, start(at, size, self._streams)) for at in range(size)
         ]
         self._first_surroundings = [self._ranks[0].state[each] for each in SURROUNDINGS]
+        self.callers_script = sys.modules["__main__"]
         self._pid = os.getpid()
         self._runnable = list(self.everyone)
         self._postponed: deque[Callable[[], None]] = deque()
@@ -260,7 +262,6 @@ class Simulation:
             for rank in self._ranks:
                 rank.is_over = True
                 rank.libraries = self.callers_libraries  # the rank's groups refer to the rank
-                rank.state = self._callers_state
             turn.covers_all_code = covered_all_code
             turn.give_to(outer_holder)
             self.unmatched.clear()
@@ -293,7 +294,7 @@ class Simulation:
         """Hand the baton on, and return when the rank has it again."""
         try:
             with self._striking:
-                rank.waiting = wait
+                rank.waiting, rank.last_to_pause = wait, threading.current_thread()
             turn.take_away()
             rank.state = RankState.capture()
             rank.libraries = LibraryState.capture(rank.libraries.variables)
@@ -354,7 +355,7 @@ class Simulation:
         self.stop_if_over()
 
     def check_process(self, rank: Rank, action: object) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid and rank.size > 1:
             raise child_cannot_communicate(rank.rank, action)
 
     def _running_rank(self) -> int | None:
@@ -495,6 +496,7 @@ class Simulation:
         if all(rank.finished for rank in self._ranks if rank is not holder) and not turn.waiters:
             return
         threads = [threading.current_thread(), *(rank.thread for rank in self._ranks)]
+        threads += [rank.last_to_pause for rank in self._ranks if rank.waiting]
         if verdict := watchdog.verdict(self._turn, position, threads):
             problem, way_out = verdict
             doing = describe({rank.rank: rank.doing() for rank in self._ranks})

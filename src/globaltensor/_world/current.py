@@ -4,6 +4,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable
+from functools import cache
 from types import FrameType
 
 import torch
@@ -49,6 +50,7 @@ class _ThisThread(threading.local):
     world: World | None = None
 
 
+_child = cache(_Child)
 _ALONE = _Alone(rank=0, size=1, local_rank=0)
 this_thread = _ThisThread()
 # The simulated rank that is running. Threads that belong to no rank act on its behalf.
@@ -97,8 +99,7 @@ def _join_job() -> World:
     # Being alone is never remembered, as the program may yet initialise a process group.
     global _this_process
     if parents := find_parents_seat():
-        _this_process = _Child(*parents)
-        return _this_process
+        return _child(*parents)
     seat = find_seat()
     if seat is None or seat.size == 1:
         return _ALONE

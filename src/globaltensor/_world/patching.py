@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import update_wrapper
+from pkgutil import resolve_name
+from types import MethodType
 from typing import Any
 
 
@@ -17,13 +19,30 @@ class Patches(ExitStack):
         setattr(owner, name, value)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Send calls to ``wrapper(original, ...)``. A module may keep that after the run."""
+        """Send calls to ``wrapper(original, ...)``, which must also work after the run."""
         original = getattr(owner, name)
+        setattr(owner, name, wrapped := _Wrapped(owner, name, wrapper))
 
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+        @self.callback
+        def undo() -> None:
+            if getattr(owner, name) is wrapped:  # a library may have wrapped it in turn
+                setattr(owner, name, original)
 
-        update_wrapper(wrapped, original)
-        # A built-in function that a class keeps does not become its method.
-        is_function = isinstance(owner, type) or not hasattr(original, "__self__")
-        self.replace(owner, name, wrapped if is_function else staticmethod(wrapped))
+
+class _Wrapped:
+    def __init__(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        update_wrapper(self, original, updated=())
+        self._owner, self._name, self._original, self._wrapper = owner, name, original, wrapper
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        is_method = instance is not None and isinstance(self._owner, type)
+        return MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._owner, type):
+            return getattr, (self._owner, self._name)
+        return resolve_name, (f"{self._owner.__name__}:{self._name}",)

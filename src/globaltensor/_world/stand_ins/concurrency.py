@@ -10,7 +10,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from functools import partial
+from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -73,8 +75,9 @@ def _in_turn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _make_thread(make: Any, thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
     make(thread, *args, **kwargs)
-    maker = threading.current_thread()
-    if kwargs.get("daemon") is None and (isinstance(maker, RankThread) or maker in _made_daemons):
+    if kwargs.get("daemon") is not None:
+        return
+    if isinstance(maker := threading.current_thread(), RankThread) or maker in _made_daemons:
         # Only so can we tell whether the program goes on to ask for a daemon.
         thread.daemon = False
         vars(thread)["_is_daemon_by_default"] = True
@@ -86,8 +89,7 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
         thread.daemon = True
         _made_daemons.add(thread)
     rank = rank_of_thread()
-    # All ranks share a module, and so a thread that it starts while it is imported.
-    if rank is None or isinstance(thread, RankThread) or current.innermost_import():
+    if rank is None or isinstance(thread, RankThread) or _serves_all_ranks(thread, rank):
         return start(thread)
     run = thread.run
 
@@ -101,12 +103,22 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
             turn.leave()
 
     thread.run = run_for_rank  # type: ignore[method-assign]
-    start(thread)
+    # This is no rest: a pool starts its threads under a lock that all ranks need.
+    with rank.voice if _running_rank() else nullcontext():
+        start(thread)
     work = rank.simulation.shared(_Work)
     work.owners[thread] = rank.rank
     if is_awaited:
         work.unfinished[rank.rank].add(thread)
     return None
+
+
+def _serves_all_ranks(thread: threading.Thread, rank: Rank) -> bool:
+    """Ranks share an imported module, and may share a queue unless each has its own script."""
+    shares_script = sys.modules["__main__"] is rank.simulation.callers_script
+    return (shares_script and thread.name == "QueueFeederThread") or bool(
+        current.innermost_import()
+    )
 
 
 def _submit_to_threads(submit: Any, pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -192,9 +204,9 @@ def _sleep(sleep: Callable[[float], None], seconds: float, /) -> None:
     """Only the main thread is woken by Ctrl-C, so a rank sleeps in naps."""
     if (rank := _running_rank()) is None:
         return sleep(seconds)
-    deadline = time.monotonic() + seconds
+    deadline = monotonic() + seconds
     with rank.resting():
         sleep(min(seconds, _NAP_S))
-        while (left := deadline - time.monotonic()) > 0:
+        while (left := deadline - monotonic()) > 0:
             sleep(min(left, _NAP_S))
     return None
