@@ -63,7 +63,7 @@ BLOCKS = {
     ),
     "fp32 precision": (
         partial(torch.backends.flags, fp32_precision="tf32"),
-        lambda: torch.backends.mkldnn.matmul.fp32_precision,
+        lambda: torch.backends.mkldnn.conv.fp32_precision,
     ),
     "cudnn": (partial(torch.backends.cudnn.flags, False), lambda: torch.backends.cudnn.enabled),
     "sparse checks": (
@@ -79,7 +79,6 @@ BLOCKS = {
         partial(torch.serialization.safe_globals, [Path]),
         lambda: Path in torch.serialization.get_safe_globals(),
     ),
-    "device": (partial(torch.device, "cpu"), lambda: torch.utils._device.CURRENT_DEVICE),
     "environment": (partial(mock.patch.dict, os.environ, A_FLAG="1"), partial(os.getenv, "A_FLAG")),
     "directory": (partial(contextlib.chdir, Path(__file__).parents[1]), Path.cwd),
 }

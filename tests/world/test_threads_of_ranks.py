@@ -233,7 +233,7 @@ def test_thread_cannot_communicate_beside_its_busy_rank(monkeypatch):
         return job.result()
 
     started = threading.Event()
-    assert "--backend processes" in common_error(simulated(program), RuntimeError)
+    assert ["--backend processes" in str(error) for error in simulated(program)] == [True, True]
 
 
 class Items(torch.utils.data.Dataset):

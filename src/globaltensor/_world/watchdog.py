@@ -120,9 +120,9 @@ def _source_acquires_lock(path: str, span: tuple[int | None, ...]) -> bool | Non
             name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
             arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
             is_endless = all(ast.unparse(each) in ("True", "-1") for each in arguments)
-            if name.endswith(("acquire", "__enter__")):
+            if name.endswith(("acquire", "_enter", "__enter__")):
                 return is_endless or None
-            return None if name == "enter_context" else False
+            return False
     return None
 
 

@@ -9,7 +9,8 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures.thread import _WorkItem
 from contextlib import nullcontext
 from functools import partial
 from time import monotonic
@@ -40,7 +41,8 @@ class _Work:
 def apply(patches: Patches) -> None:
     patches.wrap(threading.Thread, "__init__", _make_thread)
     patches.wrap(threading.Thread, "start", _start_thread)
-    patches.wrap(ThreadPoolExecutor, "submit", _submit_to_threads)
+    patches.wrap(_WorkItem, "__init__", _make_job)
+    patches.wrap(_WorkItem, "run", _run_job)
     patches.wrap(ProcessPoolExecutor, "submit", _submit_to_processes)
     patches.wrap(multiprocessing.pool.Pool, "_check_running", _use_pool)
     patches.wrap(multiprocessing.spawn, "get_preparation_data", _prepare_child)
@@ -59,7 +61,10 @@ def finish_work(rank: Rank) -> None:
     unfinished = rank.simulation.shared(_Work).unfinished[rank.rank]
     while unfinished:
         work = unfinished.pop()
-        wait([work]) if isinstance(work, Future) else work.join()
+        if not isinstance(work, Future):
+            work.join()
+        elif not work.cancelled():
+            wait([work])
 
 
 def _mind_numpy(is_minded: bool) -> None:
@@ -121,15 +126,15 @@ def _serves_all_ranks(thread: threading.Thread, rank: Rank) -> bool:
     )
 
 
-def _submit_to_threads(submit: Any, pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Ranks may share a pool, so it is each job that has a rank."""
-    rank = rank_of_thread()
+def _make_job(make: Any, job: Any, future: Future[Any], /, *args: Any) -> None:
+    """Ranks may share a pool of threads, so it is each job that has a rank."""
+    make(job, _awaited(future), *args)
+    job.rank = rank_of_thread()
 
-    def run_for_rank() -> Any:
-        adopt(rank, outlives_run=True)
-        return job(*args, **kwargs)
 
-    return _awaited(submit(pool, run_for_rank))
+def _run_job(run: Any, job: Any, /, *args: Any) -> None:
+    adopt(getattr(job, "rank", None), outlives_run=True)
+    run(job, *args)
 
 
 def _submit_to_processes(submit: Any, pool: Any, /, *args: Any, **kwargs: Any) -> Any:

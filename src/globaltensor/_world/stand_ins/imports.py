@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -74,7 +74,7 @@ _effects: WeakKeyDictionary[Any, _Effect] = WeakKeyDictionary()
 
 def apply(patches: Patches) -> None:
     patches.wrap(builtins, "__import__", _import)
-    patches.wrap(importlib, "import_module", _import_module)
+    patches.wrap(sys.modules["_frozen_importlib"], "_gcd_import", _import_module)
     for owner, name, generators, seeds in _SEEDERS:
         patches.wrap(owner, name, partial(_note_seed, generators, seeds))
 
@@ -100,34 +100,35 @@ def _import(
         return load(name, globals, locals, fromlist, level)
 
 
-def _import_module(load: Any, name: str, package: str | None = None) -> Any:
-    with _for_this_rank(name, package, ()):
-        return load(name, package)
+def _import_module(load: Any, name: str, package: str | None = None, level: int = 0) -> Any:
+    with _for_this_rank("." * level + name, package, ()):
+        return load(name, package, level)
 
 
 def _imported() -> dict[int, set[str]]:
     return defaultdict(set)
 
 
-@contextmanager
-def _for_this_rank(name: str, package: str | None, members: Sequence[str]) -> Iterator[None]:
-    rank = rank_of_thread()
-    is_own_thread = rank is not None and threading.current_thread() is rank.thread
-    # What a library imports in turn counts as its own doing.
-    if not rank or not is_own_thread or (_importing.seeded and not is_programs(sys._getframe(4))):
-        yield
-        return
+def _for_this_rank(
+    name: str, package: str | None, members: Sequence[str]
+) -> AbstractContextManager[None]:
+    """Repeat what these modules did for another rank, and return the block in which to import."""
+    if (rank := rank_of_thread()) is None or threading.current_thread() is not rank.thread:
+        return nullcontext()
+    if _importing.seeded:
+        asker = sys._getframe(3)
+        if asker.f_code is importlib.import_module.__code__:
+            asker = sys._getframe(4)
+        if not is_programs(asker):  # what a library imports in turn counts as its own doing
+            return nullcontext()
     names = _modules_named(name, package, members)
     imported = rank.simulation.shared(_imported)[rank.rank]
     for each in names:
         if each not in imported and (effect := _effect_of(each)):
             imported |= effect.modules
             _repeat(effect, rank)
-    if new := [each for each in names if _is_new(each)]:
-        with _recording(new, imported):
-            yield
-    else:
-        yield
+    new = [each for each in names if _is_new(each)]
+    return _recording(new, imported) if new else nullcontext()
 
 
 def _modules_named(name: str, package: str | None, members: Sequence[str]) -> list[str]:
@@ -192,7 +193,7 @@ def _repeat(effect: _Effect, rank: Rank) -> None:
                 f"share imported modules, so rank {rank.rank} has those of another. Seed the "
                 "generator there, draw inside a function, or use --backend processes.",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=5,
             )
 
 
