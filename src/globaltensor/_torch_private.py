@@ -295,7 +295,8 @@ BLOCK_VARIABLES: dict[str, dict[str, Any]] = {
         "_is_in_any_mode_without_ignore_compile_internals": False,
     },
 }
-CUDA_START_UP = _cuda._lazy_init.__code__, _cuda._lazy_call.__code__
+# The module of each type of device has these functions, which hold its lock.
+DEVICE_START_UP = "_lazy_init", "_lazy_call"
 
 
 def process_flags() -> Iterator[_Flag]:

@@ -35,9 +35,10 @@ class Variable(NamedTuple):
         """Return the object that has the variable and its name there, if it exists yet."""
         if (owner := sys.modules.get(self.module)) is None:
             return None
-        *owners, name = self.path.split(".")
-        for each in owners:
-            owner = getattr(owner, each, None)
+        name = self.path
+        while "." in name:
+            outer, _, name = name.partition(".")
+            owner = getattr(owner, outer, None)
         return (owner, name) if hasattr(owner, name) else None
 
 

@@ -4,7 +4,6 @@ Such a thread runs freely, but the process's generators, settings and groups are
 at a time. So before it calls anything that uses them, it waits for the turn of its own rank.
 """
 
-import logging
 import os
 import random
 import sys
@@ -19,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from globaltensor._torch_private import CUDA_START_UP
+from globaltensor._torch_private import DEVICE_START_UP
 from globaltensor._world import current
 from globaltensor._world.errors import is_users
 from globaltensor._world.interface import World
@@ -31,11 +30,7 @@ _NATIVE_MODULES = {"torch", "_pickle", "_warnings", "_posixsubprocess"}
 _NATIVE_NAMES = {"fork", "forkpty", "system", "posix_spawn", "posix_spawnp", "chdir"}
 _PYTHON_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 # These take a lock that every rank needs, so a thread must not wait inside them.
-_UNBROKEN = {
-    sys.modules["_frozen_importlib"]._find_and_load.__code__,
-    logging.Handler.handle.__code__,
-    *CUDA_START_UP,
-}
+_UNBROKEN = {"_find_and_load", "Handler.handle", *DEVICE_START_UP}
 
 
 class _Turn:
@@ -110,7 +105,7 @@ class _Minder:
             sys.setprofile(None)
             if self._outlives_run:
                 current.this_thread.world = None
-        elif event == "call" and frame.f_code in _UNBROKEN:
+        elif event == "call" and frame.f_code.co_qualname in _UNBROKEN:
             self._unbroken = frame
 
 
@@ -180,7 +175,7 @@ def _native_uses_state(function: Any) -> bool:
     owner, name = getattr(function, "__self__", None), function.__name__
     module = getattr(function, "__module__", None) or type(owner).__module__
     if module.partition(".")[0] in _NATIVE_MODULES:
-        return name != "wait"
+        return bool(name != "wait")
     if module == "posix":
         return name in _NATIVE_NAMES
     is_output = name == "print" and turn.covers_all_code
