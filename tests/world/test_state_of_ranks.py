@@ -1,6 +1,7 @@
 """What a process has once, each simulated rank has for itself: settings, seeds and operators."""
 
 import contextlib
+import gc
 import importlib
 import os
 import random
@@ -226,6 +227,7 @@ def use_custom_operator():
         return x * (factor if own else 2)
 
     total()
+    gc.collect()  # torch forgets the operator's object when it frees an earlier definition
     torch.library.register_fake("ranks::scale", lambda x, own: torch.empty_like(x))
     scale.register_autograd(lambda ctx, grad: (scale(grad, False), None))
     x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0), requires_grad=True)
@@ -239,10 +241,8 @@ def use_custom_operator():
 @on_both
 def test_every_rank_defines_a_custom_operator(run):
     for _ in range(2):
-        *same, own = zip(*results(run(use_custom_operator)), strict=True)
-        assert [first for first, second in same if first == second][:3] == [[2] * 4] * 3
-        assert own == (2, 3)
-    assert same[3] == ((flow.sbp.split(0),),) * 2
+        same = [2] * 4, [2] * 4, [2] * 4, (flow.sbp.split(0),)
+        assert results(run(use_custom_operator)) == [(*same, 2), (*same, 3)]
 
 
 def use_library():

@@ -250,7 +250,11 @@ class Items(torch.utils.data.Dataset):
 def loaded(make):
     total()
     loader = torch.utils.data.DataLoader(Items(make), num_workers=1, multiprocessing_context="fork")
-    return [batch.item() * total() for batch in loader]
+    batches = iter(loader)
+    try:
+        return [batch.item() * total() for batch in batches]
+    finally:
+        batches._shutdown_workers()  # after an error, the garbage collector would take seconds
 
 
 @forks

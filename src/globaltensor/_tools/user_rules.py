@@ -14,7 +14,7 @@ from globaltensor._rules.checking import CheckedRule, as_meta
 from globaltensor._rules.rule import split_example
 from globaltensor._state.wrapper import Wrapper
 from globaltensor._tools.signatures import operators_named
-from globaltensor._torch_private import Operator, schema, without_torch_function
+from globaltensor._torch_private import DispatchMode, Operator, schema, without_torch_function
 from globaltensor._values.arguments import by_name, operands
 
 
@@ -53,12 +53,28 @@ def _call_of(op: Any, args: Any, kwargs: dict[str, Any]) -> Call:
             f"{error}\nA rule needs the shapes of the results without their data. For an operator "
             "of your own, give it a register_fake."
         ) from None
+    with _Dispatched(overload) as dispatched:
+        overload(*meta_args, **meta_kwargs)
+    overload = dispatched.op
     if reason := _why_no_rule_applies(overload, by_name(overload, meta_args, meta_kwargs)):
         raise ValueError(f"{name} cannot have a rule: {reason}.")
     result = predicted(overload, meta_args, meta_kwargs, "cpu")
     if result is UNKNOWN:
         raise ValueError(f"{name} cannot have a rule: shapes alone do not tell its results.")
     return Call(overload, args, kwargs, result)
+
+
+class _Dispatched(DispatchMode):
+    """Finds the object by which torch dispatches an operator. One defined twice has several."""
+
+    def __init__(self, op: Operator) -> None:
+        super().__init__()
+        self.op = op
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.name() == self.op.name():
+            self.op = op
+        return op(*args, **(kwargs or {}))
 
 
 def _why_no_rule_applies(op: Operator, arguments: dict[str, Any]) -> str:

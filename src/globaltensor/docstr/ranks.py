@@ -101,13 +101,15 @@ add_docstr(
 
     Note:
         An exception on one rank stops the others, and is raised here with its own traceback and a
-        note that names the rank.
+        note that names the rank. A rank that exits with status 0 ends only itself, and its result
+        is ``None``; if all call ``sys.exit``, so does this. Ctrl-C raises ``KeyboardInterrupt`` on
+        every rank, and then here.
 
     Note:
-        Each rank starts with a copy of the caller's random generators. Imported modules, and
-        objects that ``fn`` closes over, are shared, so make tensors and models inside ``fn``. A
-        global tensor that is returned can still be printed and give its piece, but cannot
-        communicate. See :doc:`/concepts/ranks`.
+        Each rank starts with a copy of the caller's random generators, environment and settings,
+        and the caller keeps its own. Imported modules, and objects that ``fn`` closes over, are
+        shared, so make tensors and models inside ``fn``. A global tensor that is returned can still
+        be printed and give its piece, but cannot communicate. See :doc:`/concepts/ranks`.
 
     Example:
         >>> # ranks: 1
