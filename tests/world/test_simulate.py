@@ -433,6 +433,7 @@ def test_waits_that_end_by_themselves_are_no_error():
             threading.Event().wait(0.6)
             with contextlib.nullcontext(select.select([], [], [], 0.6)):
                 pass
+            with contextlib.nullcontext(): select.select([], [], [], 0.6)  # noqa: E701 # fmt: skip
         return total()
 
     assert flow.simulate(program) == [2, 2]

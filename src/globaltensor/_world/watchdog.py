@@ -111,7 +111,7 @@ def _source_acquires_lock(path: str, span: tuple[int | None, ...]) -> bool | Non
 
     for node in ast.walk(tree):
         if isinstance(node, ast.With):
-            if is_here(node) and span[0] == node.lineno:
+            if is_here(node) and (span[0], span[2]) == (node.lineno, node.col_offset):
                 return True
             for item in node.items:
                 if is_here(item.context_expr):  # a call may be under way, or be over
