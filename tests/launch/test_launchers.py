@@ -265,3 +265,10 @@ def test_os_exit_ends_a_simulated_rank_without_its_clean_up(code, lines, script)
                 print("finally")
     """)
     assert finish(sys.executable, "-m", "globaltensor", "run", path) == (code, lines, "")
+
+
+def test_os_exit_in_a_thread_of_a_simulated_rank_is_no_success(script):
+    path = script("import threading\nthreading.Thread(target=os._exit, args=[0]).start()")
+    status, _, errors = finish(sys.executable, "-m", "globaltensor", "run", path)
+    assert status == 1
+    assert "Use --backend processes" in errors

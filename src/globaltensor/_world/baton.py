@@ -125,6 +125,8 @@ class Rank(World):
         finally:
             self.wake = None
             self.voice.acquire()
+        if self.has_ctrl_c:  # or it would come twice, as the thread that spoke has it too
+            self.simulation.heed(self)
 
     def wait(self, awaited: Awaited, intent: Intent, line: str = "") -> None:
         """Let the other ranks run until ``awaited`` is over, and raise its error if it has one."""
