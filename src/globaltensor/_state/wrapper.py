@@ -108,7 +108,8 @@ def refuse_foreign(state: State) -> NoReturn:
     raise RuntimeError(
         f"This global tensor belongs to rank {state.world.rank} of {state.world.size}, but "
         f"another rank or run is using it (rank {world.rank} of {world.size}). Create global "
-        "tensors inside the function that simulate runs, and return x.numpy() or x.to_local()."
+        "tensors inside the function that simulate runs, and return x.numpy() or x.to_local(). "
+        "To keep one in a variable of an imported module, use --backend processes."
     )
 
 
