@@ -89,8 +89,31 @@ def test_weights_tied_through_data_are_not_moved_apart(is_tied_when_local):
         flow.to_global(model, **on("B"))
     model[1].weight.data = model[0].weight.data
     flow.to_global(model, **on("B"))
-    with pytest.raises(ValueError, match=r"shares its memory with 0\.weight"):
-        flow.to_global(model, sbp=flow.sbp.split(0))
+    for part in model, *model:
+        with pytest.raises(ValueError, match="shares its memory with another"):
+            flow.to_global(part, sbp=flow.sbp.split(0))
+    model[1].weight.data = model[1].weight.data.clone()
+    assert flow.to_global(model, sbp=flow.sbp.split(0))[0].weight.sbp == (flow.sbp.split(0),)
+
+
+@pytest.mark.parametrize("ranks", [[0, 1], [1]])
+@on_ranks(2)
+def test_parameters_that_a_module_has_left_behind_are_not_tied_to_it(ranks):
+    model, reference = tied_layers()[0], tied_layers()[0]
+    held = [*flow.to_global(model, **on("B")).parameters(), model.state_dict()]
+    flow.to_global(flow.to_local(model), **on("B", ranks))
+    flow.to_global(model, **on("S0"))
+    assert_same([model.weight, held[0]], [reference.weight] * 2)
+
+
+@on_ranks(2)
+def test_optimizer_made_before_unfreezing_raises():
+    model = nn.Linear(2, 2).requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters())
+    flow.to_global(model, **on("B"))
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="would not train weight"):
+        step(model.requires_grad_(), optimizer, flow.ones(4, 2, **on("S0")))
 
 
 @on_ranks(2)

@@ -110,6 +110,19 @@ def reshaped_view(x):
     return view
 
 
+def reshaped_view_with_a_hook(x):
+    view = (x * 1)[:, :1]
+    view.register_hook(lambda grad: grad * 10)
+    return view.squeeze_(1)
+
+
+def view_reshaped_without_grad(x):
+    view = (x * 1)[:]
+    with torch.no_grad():
+        view.t_()
+    return view.cumsum(0)
+
+
 def reshaped_with_hooks(x):
     base = x * 1
     row = base[0]
@@ -163,6 +176,7 @@ PROGRAMS = {
     for program in (
         *(foreach_write, foreach_step_before_backward, writes_to_a_view_without_grad),
         *(hook_on_written_view, module_hook_on_written_view, under_inference_mode),
+        *(reshaped_view_with_a_hook, view_reshaped_without_grad),
         *(reshaped_view, reshaped_with_hooks, reshaped_after_being_saved, reshaped_leaf),
     )
 }

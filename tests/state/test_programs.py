@@ -49,11 +49,8 @@ def add_hook(x, y, rng):
 
 
 def reshape_in_place(x, y, rng):
-    """A view is left out, as torch itself then gives it a gradient of the wrong shape."""
-    base = x if x._base is None else x._base
-    rng.choice(
-        [base.t_, base.squeeze_, lambda: base.unsqueeze_(0), lambda: base.transpose_(0, -1)]
-    )()
+    x = rng.choice([x, x if x._base is None else x._base])
+    rng.choice([x.t_, x.squeeze_, lambda: x.unsqueeze_(0), lambda: x.transpose_(0, -1)])()
 
 
 def replace_data(x, y, rng):

@@ -12,12 +12,14 @@ import torch
 from globaltensor._naming import public
 from globaltensor._nn.successors import SUCCESSORS, note_successor, successor_of
 from globaltensor._nn.trees import named_tensors
+from globaltensor._state.ledger import ledger_of
 from globaltensor._tensor.conversions import settle_gradient
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tensor.tensor import to_global as tensor_to_global
 from globaltensor._torch_private import gradient_hooks, mark_as_parameter, registered_tensors
 from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement
+from globaltensor._world.current import current_world
 
 ModuleSbp = SbpArgument | Mapping[str, SbpArgument]
 # Given a parameter or buffer, a label for errors, and that tensor or its gradient.
@@ -95,12 +97,11 @@ def _convert(module: torch.nn.Module, convert: Conversion) -> None:
     for name, tensor in named_tensors(module):
         tensors.setdefault(id(tensor), (name, tensor))
     results = {}
-    owners: dict[Any, str] = {}
     with torch.no_grad():
         for key, (label, tensor) in tensors.items():
             try:
                 value = convert(tensor, label, tensor)
-                _check_ties(tensor, value, label, owners)
+                _check_ties(tensor, value)
             except (TypeError, ValueError) as error:
                 error.add_note(f"The tensor is {label}. The module has not been changed.")
                 raise
@@ -118,8 +119,8 @@ def _convert(module: torch.nn.Module, convert: Conversion) -> None:
                     note_successor(old, new, part, tensors[id(old)][0])
 
 
-def _check_ties(old: torch.Tensor, value: torch.Tensor, label: str, owners: dict[Any, str]) -> None:
-    """Refuse to untie a weight. ``owners`` has the labels of those that have moved, by memory."""
+def _check_ties(old: torch.Tensor, value: torch.Tensor) -> None:
+    """Refuse to untie a weight that is trained."""
     if not old.requires_grad:
         return
     if (successor := successor_of(old)) is not None and not _are_alike(successor, value):
@@ -128,14 +129,12 @@ def _check_ties(old: torch.Tensor, value: torch.Tensor, label: str, owners: dict
             "another way, and they would come untied. Convert both alike. To untie them, first "
             "give this module its own: layer.weight = nn.Parameter(layer.weight.detach().clone())."
         )
-    if isinstance(old, GlobalTensor) and isinstance(value, GlobalTensor) and value is not old:
-        root, spec = old._state.root(), old._state.spec
-        memory = id(root.twins) if root.twins else (root, spec.offset)
-        if (first := owners.setdefault(memory, label)) != label:
-            raise ValueError(
-                f"This parameter shares its memory with {first}, and to_global would untie them. "
-                "Tie them as one parameter instead, as in head.weight = embedding.weight."
-            )
+    moves = value is not old and isinstance(value, GlobalTensor)
+    if moves and isinstance(old, GlobalTensor) and ledger_of(current_world()).is_tied(old._state):
+        raise ValueError(
+            "This parameter shares its memory with another, and to_global would untie them. Tie "
+            "them as one parameter, as in head.weight = embedding.weight, or clone one's data."
+        )
 
 
 def _are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -158,6 +157,8 @@ def _updated(old: torch.Tensor, value: torch.Tensor, grad: torch.Tensor | None) 
         new = value.detach().requires_grad_(old.requires_grad)
         vars(new).update(vars(old))
         vars(new).pop(SUCCESSORS, None)
+        if isinstance(old, GlobalTensor):
+            ledger_of(current_world()).retire_parameter(old._state)
         if isinstance(old, torch.nn.Parameter):
             mark_as_parameter(new)
         if new.requires_grad:

@@ -40,15 +40,16 @@ def note_successor(
 
 def successor_of(old: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor that has taken this one's place in a module that is still alive."""
-    last = None
-    while (step := _step_from(old)) is not None:
-        last, old = step, step.tensor
-    return None if last is None or last.module() is None else last.tensor
+    steps = _steps_from(old)
+    return steps[-1].tensor if steps and steps[-1].module() is not None else None
 
 
-def _step_from(old: torch.Tensor) -> _Successor | None:
-    known = vars(old).get(SUCCESSORS)
-    return known.get(current_world()) if known else None
+def _steps_from(old: torch.Tensor) -> list[_Successor]:
+    steps = []
+    while (known := vars(old).get(SUCCESSORS)) and (step := known.get(current_world())):
+        steps.append(step)
+        old = step.tensor
+    return steps
 
 
 @cache
@@ -60,11 +61,11 @@ def _watch_optimizers() -> None:
 def _refuse_replaced(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if (step := _step_from(parameter)) is None or not parameter.requires_grad:
-                continue
-            if parameter.grad is None or parameter.grad is step.stale_grad:
+            steps = _steps_from(parameter)
+            is_trained = bool(steps) and steps[-1].tensor.requires_grad
+            if is_trained and (parameter.grad is None or parameter.grad is steps[0].stale_grad):
                 raise RuntimeError(
-                    f"This optimizer would not train {step.label}: it holds the parameter that "
+                    f"This optimizer would not train {steps[0].label}: it holds the parameter that "
                     "to_global or to_local has since replaced. Create the optimizer after "
                     "converting the module."
                 )

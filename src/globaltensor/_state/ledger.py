@@ -28,11 +28,13 @@ class Span(NamedTuple):
     stop: int
     shape: Shape
     stride: Shape
-    kind: tuple[torch.device, torch.dtype, bool, bool]
+    device: torch.device
+    dtype: torch.dtype
+    lazy_bits: tuple[bool, bool]
 
     @property
     def is_dense(self) -> bool:
-        return self.stop - self.start == torch.Size(self.shape).numel() * self.kind[1].itemsize
+        return self.stop - self.start == torch.Size(self.shape).numel() * self.dtype.itemsize
 
 
 class Entry(NamedTuple):
@@ -49,7 +51,7 @@ class Claim(NamedTuple):
     """What a rank tells the others about the memory of its local tensor."""
 
     # The global tensor that it can be a twin of, and how it lies in that one.
-    twin: tuple[int, tuple[Shape, int] | None] | None = None
+    place: tuple[int, tuple[Shape, int] | None] | None = None
     # Whether sharing it as it is would let broadcast copies drift apart.
     would_drift: bool = False
     is_tied_parameter: bool = False
@@ -61,6 +63,25 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: list[Entry] = []  # in the order of their addresses
         self._longest = self._count = self._kept = 0
+        # By root, the states of the global parameters that lie in its memory.
+        self._parameters: weakref.WeakKeyDictionary[State | Mirror, weakref.WeakSet[State]]
+        self._parameters = weakref.WeakKeyDictionary()
+
+    def enter_parameter(self, state: State) -> None:
+        self._parameters.setdefault(state.root(), weakref.WeakSet()).add(state)
+
+    def retire_parameter(self, state: State) -> None:
+        self._parameters.get(state.root(), weakref.WeakSet()).discard(state)
+
+    def is_tied(self, parameter: State) -> bool:
+        """Return whether another parameter has the memory of this one."""
+        root = parameter.root()
+        return any(
+            other is not parameter
+            and (holder is not root or other.spec.offset == parameter.spec.offset)
+            for holder in root.twins or [root]
+            for other in self._parameters.get(holder, ())
+        )
 
     def enter(self, holder: State | Mirror, local: torch.Tensor) -> None:
         span = _span_of(local)
@@ -84,13 +105,18 @@ class Ledger:
         twin = next(filter(None, (_as_twin(span, layout, *pair) for pair in found)), None)
         shared = [(x, holder) for x, holder in found if holder.piece.data_ptr() == x.span.start]
         own = _parameter_id(local) if span.is_dense else None
+        # A module's tensors become parameters only once all of them have been converted.
+        others = [x for x, holder in shared if self._parameters.get(holder, True)]
         is_at_stake = twin and layout.has_copies and any(twin.holder is x for _, x in shared)
-        return Claim(
-            twin and (twin.holder.fingerprint(), twin.geometry),
-            any(layout.has_copies or holder.spec.layout.has_copies for _, holder in shared),
-            any(own and x.parameter not in (None, own) and x.span.is_dense for x, _ in shared),
-            fingerprints.of_data(local) if is_at_stake else None,
-        ), twin
+        claim = Claim(
+            place=twin and (twin.holder.fingerprint(), twin.geometry),
+            would_drift=any(layout.has_copies or x.spec.layout.has_copies for _, x in shared),
+            is_tied_parameter=any(
+                own and x.parameter not in (None, own) and x.span.is_dense for x in others
+            ),
+            checksum=fingerprints.of_data(local) if is_at_stake else None,
+        )
+        return claim, twin
 
     def _overlapping(self, span: Span) -> list[tuple[Entry, State | Mirror]]:
         first = bisect_left(self._entries, span.start - self._longest, key=_start)
@@ -99,7 +125,7 @@ class Ledger:
             (entry, holder)
             for entry in self._entries[first:last]
             if entry.span.stop > span.start
-            and entry.span.kind[0] == span.kind[0]
+            and entry.span.device == span.device
             and (holder := entry.holder()) is not None
         ]
 
@@ -135,8 +161,8 @@ def _span_of(tensor: torch.Tensor) -> Span | None:
         return None
     start, shape, stride = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
     reach = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-    kind = tensor.device, tensor.dtype, tensor.is_conj(), tensor.is_neg()
-    return Span(start, start + reach * tensor.itemsize, shape, stride, kind)
+    kind = tensor.device, tensor.dtype, (tensor.is_conj(), tensor.is_neg())
+    return Span(start, start + reach * tensor.itemsize, shape, stride, *kind)
 
 
 def _parameter_id(tensor: torch.Tensor) -> int | None:
@@ -145,11 +171,13 @@ def _parameter_id(tensor: torch.Tensor) -> int | None:
 
 def _as_twin(span: Span, layout: Layout, entry: Entry, holder: State | Mirror) -> Twin | None:
     held = entry.span
-    if not isinstance(holder, State) or holder.spec.layout != layout or held.kind != span.kind:
+    if not isinstance(holder, State) or holder.spec.layout != layout:
+        return None
+    if (held.dtype, held.lazy_bits) != (span.dtype, span.lazy_bits):
         return None
     if held == span:
         return Twin(holder, None)
     is_inside = held.start <= span.start and span.stop <= held.stop
     if not is_inside or not held.is_dense or holder.piece.stride() != held.stride:
         return None
-    return Twin(holder, (span.stride, (span.start - held.start) // span.kind[1].itemsize))
+    return Twin(holder, (span.stride, (span.start - held.start) // span.dtype.itemsize))

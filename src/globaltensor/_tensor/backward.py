@@ -73,7 +73,7 @@ def register_hook(tensor: Wrapper, hook: Callable[[Any], Any]) -> Any:
     return torch.Tensor.register_hook(tensor, checked)
 
 
-# The package's own Functions say where their result lies, with None for a local one.
+# The package's own Functions need no watching. They say where their result lies, if it is global.
 _WATCHED = {"result_placement", "is_watched"}
 
 

@@ -32,9 +32,7 @@ def local_to_global(
     copy: bool,
     label: str,
 ) -> AnyWrapper:
-    world = current_world()
-
-    twin = None
+    world, twin = current_world(), None
 
     def parse() -> tuple[Layout, tuple[Offer, Claim]]:
         nonlocal twin
@@ -60,8 +58,10 @@ def local_to_global(
     if not _are_twins(layout, whole.shape, claims):
         twin, copy = None, copy or _needs_copy(claims.values())
     world.serial = whole.serial + 1
-    options: dict[str, Any] = {"copy": copy, "requires_grad": whole.requires_grad, "twin": twin}
-    return from_pieces(cls, local, whole.spec(layout), world.serial, **options)
+    spec, needs_grad = whole.spec(layout), whole.requires_grad
+    return from_pieces(
+        cls, local, spec, world.serial, copy=copy, requires_grad=needs_grad, twin=twin
+    )
 
 
 def _needs_no_asking(layout: Layout, world_size: int) -> bool:
@@ -70,9 +70,9 @@ def _needs_no_asking(layout: Layout, world_size: int) -> bool:
 
 
 def _are_twins(layout: Layout, shape: Shape, claims: dict[int, Claim]) -> bool:
-    twins = {claim.twin for claim in claims.values()}
+    places = {claim.place for claim in claims.values()}
     data = {rank: claim.checksum for rank, claim in claims.items() if claim.checksum is not None}
-    return len(twins) == 1 and None not in twins and copies_agree(layout, shape, data)
+    return len(places) == 1 and None not in places and copies_agree(layout, shape, data)
 
 
 def _needs_copy(claims: Collection[Claim]) -> bool:

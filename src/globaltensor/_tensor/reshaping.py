@@ -14,41 +14,40 @@ from globaltensor._state.wrapper import Wrapper, views_of
 from globaltensor._tensor.view_chains import taken_anew
 from globaltensor._torch_private import base_of, overloads, swap_contents
 
-_VIEWS = ["t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided"]
+_NAMES = "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"
 
 
 def _reshape(name: str, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Let torch reshape a base, once its views are known by their strides. Replace a view."""
+    """Make autograd know the views by their strides: a base's before, a view's own afterwards."""
     if not isinstance(tensor, Wrapper):
         return NotImplemented
-    if (base := base_of(tensor)) is None:
-        for view in views_of(tensor):
-            if _is_plain_view(view, tensor):
-                _replace(name, view, taken_anew(view))
-        return NotImplemented
-    is_refused = base.requires_grad and base.is_leaf and torch.is_grad_enabled()
-    if is_refused or (tensor.requires_grad and not base.requires_grad and tensor.is_leaf):
-        return NotImplemented
-    with torch.inference_mode(False), torch.enable_grad():
-        _replace(name, tensor, getattr(tensor, name)(*args, **kwargs))
-    torch.autograd.graph.increment_version(tensor)
+    is_base = base_of(tensor) is None
+    views = [view for view in (views_of(tensor) if is_base else [tensor]) if _is_plain_view(view)]
+    if any(view.retains_grad for view in views):
+        raise RuntimeError(
+            f"{name} cannot reshape a global view that retains its gradient, or the base of one. "
+            f"Use {name.removesuffix('_')}, which leaves the tensor as it is."
+        )
+    if is_base:
+        _take_anew(views)
+    getattr(tensor, name)(*args, **kwargs)
+    if not is_base:
+        _take_anew(views)
     return tensor
 
 
-def _is_plain_view(view: Wrapper, base: Wrapper) -> bool:
+def _is_plain_view(view: Wrapper) -> bool:
     """Strides say all about such a view, and its gradient can only be the base's."""
+    base: Any = base_of(view)
     kinds = {(x.dtype, x.is_conj(), x.is_neg()) for x in (view, base)}
     return len(kinds) == 1 and (base.requires_grad or not view.requires_grad)
 
 
-def _replace(name: str, view: Wrapper, other: Wrapper) -> None:
-    if view.retains_grad:
-        raise RuntimeError(
-            f"{name}_ cannot reshape a global tensor while one of its views retains its gradient. "
-            f"Use {name}, which leaves the tensor as it is."
-        )
-    swap_contents(view, other)
-    view._state, other._state = other._state, view._state
+def _take_anew(views: list[Wrapper]) -> None:
+    for view in views:
+        swap_contents(view, taken_anew(view))
+    if not torch.is_grad_enabled():  # they have no grad_fn until autograd takes them again
+        torch.autograd.graph.increment_version(views)
 
 
 def _spellings(name: str) -> list[Any]:
@@ -58,5 +57,5 @@ def _spellings(name: str) -> list[Any]:
 
 
 RESHAPING: dict[Any, Callable[..., Any]] = {
-    spelling: partial(_reshape, name) for name in _VIEWS for spelling in _spellings(f"{name}_")
+    spelling: partial(_reshape, name) for name in _NAMES for spelling in _spellings(name)
 }

@@ -9,6 +9,7 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._ops.dispatch import dispatch
+from globaltensor._state.ledger import ledger_of
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import Wrapper, rebind, state_of, wrap
 from globaltensor._tensor import calls, conversions, creation, printing, requests
@@ -206,6 +207,8 @@ class GlobalTensor(Wrapper, Tensor):
         if not isinstance(value, GlobalTensor):
             raise RuntimeError("The data of a global tensor must be global. Use to_global.")
         rebind(self, state_of(value), value)
+        if isinstance(self, torch.nn.Parameter):
+            ledger_of(self._state.world).enter_parameter(self._state)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise RuntimeError(
@@ -234,6 +237,7 @@ class GlobalTensor(Wrapper, Tensor):
 def _mark_as_weight(tensor: GlobalTensor, is_parameter: bool) -> None:
     vars(tensor)[PARAMETER_MARK] = is_parameter
     tensor._state = tensor._state.alias(tensor._state.spec.as_weight())
+    ledger_of(tensor._state.world).enter_parameter(tensor._state)
 
 
 setattr(
