@@ -59,7 +59,9 @@ TRANSFORMS = {
     "jvp": lambda model, x, v: func.jvp(model, (x[None],), (v[None],)),
     "vjp": lambda model, x, v: func.vjp(torch.sin, x)[1](v),
     "jacrev": lambda model, x, v: func.jacrev(model)(x),
-    "hessian": lambda model, x, v: func.hessian(lambda x: model(x).sum())(x),
+    "hessian": lambda model, x, v: func.hessian(
+        lambda x: model(x).sum() + (x**3).sum() + (x.sin() / (x * x + 1)).sum()
+    )(x),
     "batched backward": lambda model, x, v: torch.autograd.functional.jacobian(
         model, x, vectorize=True
     ),

@@ -166,6 +166,8 @@ def _prepared(
             return relayout(tensor, replicated(placement), Cause(name, is_operator=True))
         if is_transformed(tensor):  # it may stand for a global one, which dispatch will see
             return tensor
+        if tensor.is_meta and getattr(func, "namespace", None) == "prims":
+            return tensor  # forward mode works out the shape of a product with a zero tangent
         is_number = not isinstance(tensor, cls._local_class) and tensor.ndim == 0
         if not is_number and not trust.is_given:
             raise RuntimeError(

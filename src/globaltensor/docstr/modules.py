@@ -71,9 +71,9 @@ add_docstr(
 
     Note:
         The module changes in place, but its local parameters are **replaced** with global ones, so
-        create the optimizer afterwards. An older one raises in ``step``. From global to global, a
-        parameter stays the same object, unless it moves to or from ``"meta"``. Gradient hooks
-        carry over to a replacement.
+        create the optimizer, or any list of them, afterwards. An older optimizer raises in
+        ``step``. From global to global, a parameter stays the same object, unless it moves to or
+        from ``"meta"``. Gradient hooks carry over to a replacement.
 
     Note:
         Modules that share a parameter may be converted by separate calls, with the same placement
