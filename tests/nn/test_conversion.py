@@ -61,6 +61,15 @@ def test_layers_converted_by_separate_calls_stay_tied():
     assert_same(list(model.parameters()), list(reference.parameters()))
 
 
+@pytest.mark.parametrize("frozen", [0, 1])
+@on_ranks(2)
+def test_either_tied_layer_can_be_frozen_between_the_calls(frozen):
+    model = tied_layers()
+    flow.to_global(model[0], **on("B"))
+    model[frozen].requires_grad_(False)
+    assert not flow.to_global(model[1], **on("B")).weight.requires_grad
+
+
 def test_tied_layers_cannot_go_to_different_placements():
     def program():
         model = tied_layers()

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 import torch
 
 from globaltensor._naming import public
-from globaltensor._nn.successors import SUCCESSORS, note_successor, successor_of
+from globaltensor._nn.successors import SUCCESSORS, caught_up, note_successor, successor_of
 from globaltensor._nn.trees import named_tensors
 from globaltensor._state.ledger import ledger_of
 from globaltensor._tensor.conversions import settle_gradient
@@ -147,7 +147,7 @@ def _are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _updated(old: torch.Tensor, value: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
     if (successor := successor_of(old)) is not None and _are_alike(successor, value):
-        return successor
+        return caught_up(successor, old)
     if value is old:
         return old
     stays_global = isinstance(old, GlobalTensor) and isinstance(value, GlobalTensor)

@@ -20,8 +20,9 @@ class _Successor(NamedTuple):
     tensor: torch.Tensor
     module: "weakref.ref[torch.nn.Module]"
     label: str
-    # The old tensor's gradient at that time.
+    # What the old tensor had at that time.
     stale_grad: torch.Tensor | None
+    requires_grad: bool
 
 
 class _ByRank(dict[World, _Successor]):
@@ -35,13 +36,20 @@ def note_successor(
     _watch_optimizers()
     grad = old.grad if old.is_leaf else None
     vars(old)[SUCCESSORS] = known = _ByRank(vars(old).get(SUCCESSORS, {}))
-    known[current_world()] = _Successor(new, weakref.ref(module), label, grad)
+    known[current_world()] = _Successor(new, weakref.ref(module), label, grad, old.requires_grad)
 
 
 def successor_of(old: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor that has taken this one's place in a module that is still alive."""
     steps = _steps_from(old)
     return steps[-1].tensor if steps and steps[-1].module() is not None else None
+
+
+def caught_up(successor: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """Freeze or unfreeze the successor, if that was since done to the old tensor."""
+    if old.requires_grad != _steps_from(old)[0].requires_grad:
+        successor.requires_grad_(old.requires_grad)
+    return successor
 
 
 def _steps_from(old: torch.Tensor) -> list[_Successor]:
