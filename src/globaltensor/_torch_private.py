@@ -1,5 +1,6 @@
 """Every private torch API that the package uses, so that an upgrade has one file to check."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -408,10 +409,41 @@ def process_flags() -> Iterator[_Flag]:
         lambda both: _native._set_deterministic_algorithms(both[0], warn_only=both[1]),
     )
     yield _read_precisions, _spread(_write_precisions)
+    yield _read_stance, _write_stance
     yield (
         lambda: frozenset(torch._weights_only_unpickler._marked_safe_globals_set),
         lambda safe: setattr(torch._weights_only_unpickler, "_marked_safe_globals_set", set(safe)),
     )
+
+
+def thread_flags() -> Iterator[_Flag]:
+    """Yield a reader and a writer for each setting that torch keeps for each thread."""
+    yield torch.is_grad_enabled, torch.set_grad_enabled
+    yield _native._is_fwd_grad_enabled, _native._set_fwd_grad_enabled
+    yield _read_default_device, torch.set_default_device
+    yield torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled
+    yield from (*_autocast_flags("cpu"), *_autocast_flags("cuda"))
+
+
+def _autocast_flags(device: str) -> Iterator[_Flag]:
+    yield lambda: torch.is_autocast_enabled(device), lambda x: torch.set_autocast_enabled(device, x)
+    yield lambda: torch.get_autocast_dtype(device), lambda x: torch.set_autocast_dtype(device, x)
+
+
+def _read_default_device() -> torch.device | None:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context.device if context else None
+
+
+def _read_stance() -> tuple[Any, ...]:
+    """The compiler takes seconds to import, so a program that has not done so is spared that."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return tuple(vars(stance).values()) if stance else ("default", False, None)
+
+
+def _write_stance(fields: tuple[Any, ...]) -> None:
+    compiler: Any = sys.modules["torch._dynamo.eval_frame"]
+    compiler._stance = compiler.DynamoStance(*fields)
 
 
 def _spread(function: Callable[..., object]) -> Callable[[Any], object]:

@@ -1,6 +1,7 @@
 """Process-wide state of which each simulated rank has its own copy."""
 
 import builtins
+import contextvars
 import os
 import random
 import sys
@@ -118,6 +119,16 @@ def _write_filters(filters: Sequence[Any]) -> None:
     warnings.filters = list(filters)
 
 
+def _read_context() -> dict[Any, tuple[int, Any]]:
+    # With the id first, a comparison never asks a value, which may be an array, for equality.
+    return {variable: (id(x), x) for variable, x in contextvars.copy_context().items()}
+
+
+def _write_context(values: Mapping[Any, tuple[int, Any]]) -> None:
+    for variable, (_, value) in values.items():
+        variable.set(value)
+
+
 def _read_numpy() -> tuple[Any, ...]:
     # Swapping the bit generator alone is faster, but drops the spare value of `randn`.
     return np.random.get_bit_generator(), _get_numpy_state(legacy=False)  # type: ignore[attr-defined]
@@ -167,12 +178,17 @@ SETTINGS = (
     *(_attribute(*place) for place in _torch_private.PROCESS_VARIABLES),
     *map(_contents, _torch_private.PROCESS_TABLES),
 )
+# A rank is a thread, so these need no swapping. NumPy keeps its settings in context variables.
+THREAD_SETTINGS = (
+    *(Setting(*pair) for pair in _torch_private.thread_flags()),
+    Setting(_read_context, _write_context),
+)
 
 
 class RankState(dict[Setting, Any]):
     @classmethod
-    def capture(cls) -> Self:
-        return cls({setting: setting.read() for setting in (*SETTINGS, *GENERATORS)})
+    def capture(cls, also: Sequence[Setting] = ()) -> Self:
+        return cls({setting: setting.read() for setting in (*SETTINGS, *GENERATORS, *also)})
 
     def at_start(self, rank: int, size: int, streams: Sequence[Any]) -> Self:
         """Return the state of a new rank, with the variables that torchrun would give it."""

@@ -5,6 +5,7 @@ at a time. So before it calls anything that uses them, it waits for the turn of 
 """
 
 import os
+import pickle
 import random
 import sys
 import threading
@@ -29,6 +30,8 @@ _FILES = f"{Path(torch.__file__).parent}{os.sep}", warnings.simplefilter.__code_
 _NATIVE_MODULES = {"torch", "_pickle", "_warnings", "_posixsubprocess"}
 _NATIVE_NAMES = {"fork", "forkpty", "system", "posix_spawn", "posix_spawnp", "chdir"}
 _PYTHON_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
+# A pickler looks functions up in `__main__`. The methods of a subclass name no native module.
+_NATIVE_CLASSES = torch.Tensor, pickle.Pickler, pickle.Unpickler
 # These take a lock that every rank needs, so a thread must not wait inside them.
 _UNBROKEN = {"_find_and_load", "Handler.handle", *DEVICE_START_UP}
 
@@ -179,4 +182,4 @@ def _native_uses_state(function: Any) -> bool:
     if module == "posix":
         return name in _NATIVE_NAMES
     is_output = name == "print" and turn.covers_all_code
-    return is_output or owner is _PYTHON_GENERATOR or issubclass(type(owner), torch.Tensor)
+    return is_output or owner is _PYTHON_GENERATOR or issubclass(type(owner), _NATIVE_CLASSES)

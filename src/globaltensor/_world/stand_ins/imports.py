@@ -30,6 +30,7 @@ from globaltensor._world.rank_state import (
     PYTHON_RANDOM,
     SETTINGS,
     STREAMS,
+    THREAD_SETTINGS,
     TORCH_RANDOM,
     WARNING_FILTERS,
     RankState,
@@ -156,7 +157,7 @@ def _effect_of(name: str) -> _Effect | None:
 
 @contextmanager
 def _recording(new: Sequence[str], imported: set[str]) -> Iterator[None]:
-    known, before = set(sys.modules), RankState.capture()
+    known, before = set(sys.modules), RankState.capture(THREAD_SETTINGS)
     _importing.seeded.append(seeded := set[Setting]())
     try:
         yield
@@ -164,11 +165,12 @@ def _recording(new: Sequence[str], imported: set[str]) -> Iterator[None]:
         _importing.seeded.pop()
     loaded = frozenset(sys.modules.keys() - known)
     imported |= loaded
-    after = RankState.capture()
+    after = RankState.capture(THREAD_SETTINGS)
     if before[TORCH_RANDOM][:8].tolist() != after[TORCH_RANDOM][:8].tolist():  # its seed
         seeded.add(TORCH_RANDOM)
     changed = [
         *(each for each in SETTINGS if before[each] != after[each] and each not in STREAMS),
+        *(each for each in THREAD_SETTINGS if before[each] != after[each]),
         *(each for each in GENERATORS if each in seeded or not _same(before[each], after[each])),
     ]
     for name in new:
