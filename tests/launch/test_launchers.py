@@ -64,6 +64,25 @@ def finish(*command, **variables):
     return done.returncode, done.stdout.splitlines(), done.stderr
 
 
+def test_pool_finds_the_script_and_a_thread_left_in_torch_does_not_abort(script):
+    path = script("""
+        import multiprocessing, threading, torch
+        def own(number):
+            return number + rank
+        def work():
+            while True:
+                torch.ones(200, 200) @ torch.ones(200, 200)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            job = pool.map_async(own, [0, 10])
+            x.tolist()
+            print(job.get())
+        threading.Thread(target=work, daemon=True).start()
+        x.tolist()
+    """)
+    status, lines, _ = finish(sys.executable, "-m", "globaltensor", "run", path)
+    assert (status, lines) == (0, ["[rank 0] [0, 10]", "[rank 1] [1, 11]"])
+
+
 def test_both_backends_give_the_same_repeatable_output(script, capsys):
     path = script("""
         import neighbour, __main__

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from backends import common_error, on_both, results, simulated, wait_until
 
 import globaltensor as flow
-from globaltensor._world import baton, watchdog
+from globaltensor._world import voice
 
 rank = flow.env.get_rank
 # Python warns of a fork in any process that has threads.
@@ -167,18 +167,46 @@ def test_ranks_can_share_a_queue_for_processes():
     shared.join_thread()
 
 
-def test_wait_for_a_thread_that_needs_another_ranks_turn_is_reported(monkeypatch):
-    monkeypatch.setattr(watchdog, "_LOCK_PATIENCE_S", 0.2)
+def test_thread_that_another_rank_waits_for_draws_from_its_own_ranks_generator():
     questions, answers = queue.Queue(), queue.Queue()
 
     def program():
+        torch.manual_seed(rank())
         if rank() == 0:
             return in_a_thread(lambda: answers.put(torch.rand(questions.get())))
         questions.put(1)
-        return answers.get()
+        return answers.get().item(), torch.rand(1).item()
 
-    with pytest.raises(flow.OutOfStepError, match=r"each other's threads.*--backend processes"):
-        flow.simulate(program)
+    first = [torch.rand(1, generator=torch.Generator().manual_seed(at)).item() for at in (0, 1)]
+    assert flow.simulate(program) == [None, tuple(first)]
+
+
+@pytest.mark.parametrize("make_lock", [threading.Lock, threading.RLock])
+def test_thread_uses_torch_under_a_lock_that_all_ranks_take(make_lock):
+    lock = make_lock()
+
+    def program():
+        torch.set_default_dtype([torch.float64, torch.float16][rank()])
+        seen, began, stop = set(), threading.Event(), threading.Event()
+
+        def work():
+            while not stop.is_set():
+                with lock:
+                    seen.add(torch.ones(3).sum().dtype)
+                    began.set()
+                time.sleep(0)
+
+        (thread := threading.Thread(target=work)).start()
+        began.wait()
+        for _ in range(5):
+            total()
+            with lock:
+                seen.add(torch.get_default_dtype())
+        stop.set()
+        thread.join()
+        return seen
+
+    assert flow.simulate(program) == [{torch.float64}, {torch.float16}]
 
 
 def joined(job):
@@ -198,12 +226,18 @@ def awaited(job):
     return asyncio.run(asyncio.to_thread(job))
 
 
+def through_a_simple_queue(job):
+    found = queue.SimpleQueue()
+    in_a_thread(lambda: found.put(job()))
+    return found.get()
+
+
 def communicate_in(way):
     return [way(partial(total, rank() + step)) + total() for step in range(3)]
 
 
 @on_both
-@pytest.mark.parametrize("way", [joined, pooled, awaited])
+@pytest.mark.parametrize("way", [joined, pooled, awaited, through_a_simple_queue])
 def test_thread_communicates_while_its_rank_waits(run, way):
     assert results(run(partial(communicate_in, way), 3)) == [[6, 9, 12]] * 3
 
@@ -220,20 +254,33 @@ def test_rank_that_wakes_while_its_thread_communicates_waits_for_its_turn():
     assert flow.simulate(program) == [([2] * 20, set())] * 2
 
 
-def test_thread_cannot_communicate_beside_its_busy_rank(monkeypatch):
-    monkeypatch.setattr(baton, "_AWAIT_VOICE_S", 0.05)
+def test_thread_that_communicates_beside_its_busy_rank_ends_the_run(monkeypatch):
+    monkeypatch.setattr(voice, "_AWAIT_VOICE_S", 0.05)
 
     def program():
+        found = []
         with ThreadPoolExecutor() as pool:
-            job = pool.submit(lambda: started.wait() and total())
-            started.set()
-            while not job.done():
+            pool.submit(lambda: found.append(total()))
+            while not found:
                 pass
-            started.clear()
-        return job.result()
 
-    started = threading.Event()
-    assert ["--backend processes" in str(error) for error in simulated(program)] == [True, True]
+    with pytest.raises(RuntimeError, match=r"is busy.*--backend processes"):
+        flow.simulate(program)
+
+
+def test_rank_that_wakes_while_its_voice_is_borrowed_ends_the_run():
+    alarm, woken = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def program():
+        if rank() == 0:
+            ThreadPoolExecutor().submit(total)
+            return woken.put(alarm.get())
+        alarm.put(None)
+        woken.get()
+        return total()
+
+    with pytest.raises(RuntimeError, match=r"rank 0 woke .*--backend processes"):
+        flow.simulate(program)
 
 
 class Items(torch.utils.data.Dataset):

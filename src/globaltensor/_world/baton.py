@@ -37,14 +37,23 @@ from globaltensor._world.interface import Intent, World, timeout_seconds
 from globaltensor._world.output import LabelledStream
 from globaltensor._world.rank_state import SURROUNDINGS, LibraryState, RankState, Variable
 from globaltensor._world.threads import Unminded, turn
-from globaltensor._world.watchdog import Position, Watchdog, interrupt, position_of
+from globaltensor._world.voice import Voice
+from globaltensor._world.watchdog import (
+    Position,
+    Stillness,
+    Watchdog,
+    interrupt,
+    position_of,
+    stillness_of,
+)
 
 Result = TypeVar("Result")
 
 _SAMPLE_EVERY_S = 0.1
 _UNWIND_GRACE_S = 1.0
 _HEED_CTRL_C_WITHIN_S = 2.0
-_AWAIT_VOICE_S = 3.0
+_SAMPLE_WAITERS_EVERY_S = 0.005
+_LEND_FOR_S = 10.0
 _end_process = os._exit
 
 
@@ -77,8 +86,7 @@ class Rank(World):
         self.state = state
         self.libraries = simulation.callers_libraries.at_start()
         self.thread: threading.Thread | None = None
-        # A thread needs this to communicate. The rank's own has it, except while it rests.
-        self.voice = threading.RLock()
+        self.voice = Voice()
         self.last_to_pause: threading.Thread | None = None
         # Ends a rest early.
         self.wake: Callable[[], None] | None = None
@@ -87,6 +95,11 @@ class Rank(World):
         self.baton: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.waiting: Wait | None = None
         self.finished = False
+
+    def suspend(self) -> None:
+        """Take this rank's copy of the process's state."""
+        self.state = RankState.capture()
+        self.libraries = LibraryState.capture(self.libraries.variables)
 
     def resume(self) -> None:
         """Put this rank's copy of the process's state in place."""
@@ -105,14 +118,17 @@ class Rank(World):
         """Raise unless the calling thread may communicate, and keep the rank's others from it."""
         self.simulation.check_process(self, action)
         with Unminded(in_turn=False):
-            is_own = calling_rank_or_none() is self
-            if not (is_own and self.voice.acquire(timeout=_AWAIT_VOICE_S)):
+            if calling_rank_or_none() is not self:
                 self._refuse(action)
-            try:
+            with self.voice.taken() as has_voice:
+                # An error in the thread alone would leave a rank that waits for it hanging.
+                if not (self.finished or self.is_over) and (self.waiting or not has_voice):
+                    self.simulation.give_up(self, self._refusal(action))
+                if not has_voice:
+                    self._refuse(action)
                 self.check_turn(action)
                 yield
-            finally:
-                self.voice.release()
+                self.simulation.check_asleep(self)
 
     @contextlib.contextmanager
     def resting(self, wake: Callable[[], None] | None = None) -> Iterator[None]:
@@ -120,11 +136,11 @@ class Rank(World):
         try:
             self.wake = wake
             with contextlib.suppress(RuntimeError):  # Ctrl-C has kept it from taking the voice back
-                self.voice.release()
+                self.voice.lock.release()
             yield
         finally:
             self.wake = None
-            self.voice.acquire()
+            self.voice.lock.acquire()
         if self.has_ctrl_c:  # or it would come twice, as the thread that spoke has it too
             self.simulation.heed(self)
 
@@ -158,7 +174,10 @@ class Rank(World):
 
     def _refuse(self, action: object) -> NoReturn:
         self.simulation.stop_if_over()
-        raise RuntimeError(
+        raise self._refusal(action)
+
+    def _refusal(self, action: object) -> RuntimeError:
+        return RuntimeError(
             f"{action} is for simulated rank {self.rank}, which is not running or is busy. Only "
             "the rank that made a process group can use it, and a thread of a rank can communicate "
             "only while the rank waits for it. For threads that communicate in the background, "
@@ -248,8 +267,7 @@ class Simulation:
             turn.take_away()
             self._pass_baton()
             try:
-                while not self._over.wait(_SAMPLE_EVERY_S):
-                    self._check_progress(watchdog)
+                self._supervise(watchdog)
             except KeyboardInterrupt as ctrl_c:
                 self._pass_on(ctrl_c)
         except BaseException:
@@ -298,8 +316,7 @@ class Simulation:
             with self._striking:
                 rank.waiting, rank.last_to_pause = wait, threading.current_thread()
             turn.take_away()
-            rank.state = RankState.capture()
-            rank.libraries = LibraryState.capture(rank.libraries.variables)
+            rank.suspend()
             if [rank.state[each] for each in SURROUNDINGS] != self._first_surroundings:
                 turn.covers_all_code = True
             self._pass_baton()
@@ -343,6 +360,18 @@ class Simulation:
         self._lulls.append(Awaited())
         return self._lulls[-1]
 
+    def give_up(self, rank: Rank, error: Exception) -> NoReturn:
+        """End the run from any thread of a rank."""
+        if self._failure is None and not self._aborted:
+            error.add_note(f"Raised on rank {rank.rank} of {rank.size}.")
+            self._failure = error
+            self._abort()
+        raise Stopped
+
+    def check_asleep(self, rank: Rank) -> None:
+        if rank.voice.has_woken():
+            self.give_up(rank, _woken_out_of_turn(rank))
+
     def stop_if_over(self) -> None:
         if self._failure is not None or self._aborted:
             raise Stopped
@@ -364,6 +393,54 @@ class Simulation:
         own = rank_of_thread()
         rank = own if own and own.simulation is self else self._holder
         return rank.rank if rank else None
+
+    def _supervise(self, watchdog: Watchdog) -> None:
+        stuck: Stillness | None = None
+        stuck_since, pause = 0.0, _SAMPLE_EVERY_S
+        while not self._over.wait(pause):
+            self._check_progress(watchdog)
+            pause = _SAMPLE_WAITERS_EVERY_S if turn.waiters else _SAMPLE_EVERY_S
+            if not (turn.waiters and (holder := self._holder)):
+                continue
+            if (now := stillness_of(holder.thread)) != stuck:
+                stuck, stuck_since = now, time.monotonic()
+            elif time.monotonic() - stuck_since < _LEND_FOR_S and self._lend(holder, watchdog):
+                pause = _SAMPLE_WAITERS_EVERY_S / 10
+
+    def _lend(self, holder: Rank, watchdog: Watchdog) -> bool:
+        """If no thread can go on, let one that waits for its rank's turn make one call.
+
+        It may hold a lock that the running rank needs, which it cannot release during the call.
+        """
+        asleep = stillness_of(holder.thread)
+        if not watchdog.is_standstill([rank.thread for rank in self._ranks]):
+            return False
+        guests = [(x, rank) for x, rank in turn.waiters.copy().items() if rank in self._ranks]
+        if not guests or turn.owner is not holder or stillness_of(holder.thread) != asleep:
+            return False
+        thread, guest = guests[0]
+        is_resting = holder.voice.lock.acquire(blocking=False)
+        turn.take_away()
+        holder.suspend()
+        try:
+            self._put_in_place(cast(Rank, guest))
+            turn.lend_to(thread)
+            cast(Rank, guest).suspend()
+            if not is_resting and stillness_of(holder.thread) != asleep:
+                raise _woken_out_of_turn(holder)
+        finally:
+            self._put_in_place(holder)
+            turn.give_to(holder)
+            if is_resting:
+                holder.voice.lock.release()
+        return True
+
+    def _put_in_place(self, rank: Rank) -> None:
+        own, current.this_thread.world = current.this_thread.world, rank
+        try:
+            rank.resume()
+        finally:
+            current.this_thread.world = own
 
     def _pass_on(self, ctrl_c: KeyboardInterrupt) -> None:
         """Give each rank a KeyboardInterrupt in its turn, and wait while they handle it."""
@@ -448,7 +525,7 @@ class Simulation:
 
     def _main(self, rank: Rank) -> None:
         current.this_thread.world = rank
-        rank.voice.acquire()
+        rank.voice.claim()
         # Backward for a GPU would run on one thread for all ranks, which the first to wait blocks.
         torch.autograd.set_multithreading_enabled(False)
         with contextlib.suppress(Stopped):  # an abort may strike anywhere
@@ -473,8 +550,10 @@ class Simulation:
             self._retire(rank)
 
     def _retire(self, rank: Rank) -> None:
+        self.check_asleep(rank)
         if not self._aborted:
             turn.take_away()
+            rank.suspend()  # for the threads that it leaves behind
         try:
             self._pass_baton()
         except RuntimeError as error:  # the system refused another thread
@@ -492,6 +571,8 @@ class Simulation:
         self._wake_paused_ranks()
 
     def _check_progress(self, watchdog: Watchdog) -> None:
+        if woken := [rank for rank in self._ranks if rank.voice.has_woken()]:
+            raise _woken_out_of_turn(woken[0]) from self._failure
         holder = self._holder
         if holder is None or holder.waiting or (position := position_of(holder.thread)) is None:
             return
@@ -521,6 +602,13 @@ class Simulation:
         for rank in self._ranks:
             if rank.thread and rank.thread.is_alive():
                 rank.thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _woken_out_of_turn(rank: Rank) -> RuntimeError:
+    return RuntimeError(
+        f"Simulated rank {rank.rank} woke from a wait while another rank had the turn. Wait for "
+        "its threads in a join, a future, a queue.Queue or an event, or use --backend processes."
+    )
 
 
 def _end_forked_child(error: BaseException | None) -> NoReturn:

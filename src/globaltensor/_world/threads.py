@@ -9,6 +9,7 @@ import pickle
 import random
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
@@ -26,9 +27,11 @@ from globaltensor._world.interface import World
 
 # A call that lasts longer has read the settings long ago, or waits for something.
 _FINISH_CALL_WITHIN_S = 2.0
+_LET_GO_S = 0.001
 _FILES = f"{Path(torch.__file__).parent}{os.sep}", warnings.simplefilter.__code__.co_filename
 _NATIVE_MODULES = {"torch", "_pickle", "_warnings", "_posixsubprocess"}
 _NATIVE_NAMES = {"fork", "forkpty", "system", "posix_spawn", "posix_spawnp", "chdir"}
+_RELEASES = {"release", "__exit__"}
 _PYTHON_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 # A pickler looks functions up in `__main__`. The methods of a subclass name no native module.
 _NATIVE_CLASSES = torch.Tensor, pickle.Pickler, pickle.Unpickler
@@ -48,12 +51,14 @@ class _Turn:
     def renew(self) -> None:
         self._changed = threading.Condition()
         self._users: set[int] = set()
-        self.waiters = 0
+        # By thread, the longest wait first.
+        self.waiters: dict[int, World] = {}
+        self._guest: int | None = None
         self.numpy_lock = threading.RLock()
 
     def give_to(self, owner: World | None) -> None:
         with self._changed:
-            self.owner = owner
+            self.owner, self._guest = owner, None
             self._changed.notify_all()
 
     def take_away(self) -> None:
@@ -64,21 +69,35 @@ class _Turn:
                 self._changed.wait_for(lambda: not self._users, _FINISH_CALL_WITHIN_S)
                 self._users.clear()
 
-    def use(self, rank: World) -> None:
-        if self.owner is not rank or threading.get_ident() not in self._users:
+    def lend_to(self, thread: int) -> None:
+        """Let a waiting thread make one call, and hold it after that until :meth:`give_to`."""
+        with self._changed:
+            self._guest = thread
+            self._users.add(thread)
+            self._changed.notify_all()
+            self.take_away()
+
+    def use(self, rank: World) -> bool:
+        """Return whether the thread has had to borrow another rank's turn."""
+        me = threading.get_ident()
+        if me not in self._users or not (self.owner is rank or self._guest == me):
             with self._changed:
                 self.leave()
-                self.waiters += 1
-                self._changed.wait_for(lambda: self.owner is rank or rank.is_over)
-                self.waiters -= 1
+                self.waiters[me] = rank
+                self._changed.wait_for(
+                    lambda: self.owner is rank or rank.is_over or me in self._users
+                )
+                del self.waiters[me]
                 if not rank.is_over:
-                    self._users.add(threading.get_ident())
+                    self._users.add(me)
+        return self._guest == me
 
     def leave(self) -> None:
-        if threading.get_ident() in self._users:
+        if (me := threading.get_ident()) in self._users:
             with self._changed:
-                self._users.discard(threading.get_ident())
+                self._users.discard(me)
                 self._changed.notify_all()
+                self._changed.wait_for(lambda: self._guest != me)
 
 
 turn = _Turn()
@@ -92,6 +111,7 @@ class _Minder:
         self.rank = rank
         self._outlives_run = outlives_run
         self._unbroken: FrameType | None = None
+        self.is_in_the_way = False
 
     def __call__(self, frame: FrameType, event: str, function: Any) -> None:
         if self._unbroken is not None:
@@ -100,9 +120,13 @@ class _Minder:
             self._unbroken = None
         running = frame.f_back if event == "return" else frame
         if _native_uses_state(function) if event == "c_call" else _uses_state(running):
-            turn.use(self.rank)
+            self.is_in_the_way |= turn.use(self.rank)
         else:
             turn.leave()
+        if self.is_in_the_way and event == "c_return" and function.__name__ in _RELEASES:
+            # Python's locks are not fair, so it could take this one again before any waiter.
+            self.is_in_the_way = turn.owner is not self.rank
+            time.sleep(_LET_GO_S)
         if self.rank.is_over:
             turn.leave()
             sys.setprofile(None)
@@ -132,7 +156,10 @@ class Unminded:
         if isinstance(minder := sys.getprofile(), _Minder):
             self._minder = minder
             sys.setprofile(None)
-            turn.use(minder.rank) if self._in_turn else turn.leave()
+            if self._in_turn:
+                minder.is_in_the_way |= turn.use(minder.rank)
+            else:
+                turn.leave()
 
     def __exit__(self, *_: object) -> None:
         if self._minder:

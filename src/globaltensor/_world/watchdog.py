@@ -25,6 +25,7 @@ _LOCK_PATIENCE_S = 3.0
 _IDLE_PROCESSOR_SHARE = 0.25
 _IDLE_WORKER = concurrent.futures.thread._worker.__code__
 _FOR_PROCESSES = str(Path(multiprocessing.__file__).parent)
+_TASKS = "/proc/self/task"
 _FUTEX, _FUTEX_PRIVATE = {"x86_64": "202", "aarch64": "98"}, 128
 
 
@@ -38,6 +39,13 @@ class Position(NamedTuple):
     native_id: int | None
 
 
+class Stillness(NamedTuple):
+    """Two of these are equal only if the thread has not run in between."""
+
+    position: Position
+    processor_time: int
+
+
 class Watchdog:
     """Judges the running rank from samples that the supervising thread takes."""
 
@@ -47,6 +55,13 @@ class Watchdog:
         self._turn, self._turn_began = -1, 0.0
         self._position: Position | None = None
         self._still_since, self._processor_time = 0.0, 0.0
+
+    def is_standstill(self, ours: Collection[threading.Thread | None]) -> bool:
+        """Return whether it is certain that each thread waits for another."""
+        threads = (set(threading.enumerate()) - self._background) | set(filter(None, ours))
+        others = [x for x in threads if x.is_alive() and x is not threading.current_thread()]
+        before = list(map(stillness_of, others))
+        return all(map(waits_for_thread, others)) and before == list(map(stillness_of, others))
 
     def verdict(
         self, turn: int, position: Position, ours: Collection[threading.Thread | None]
@@ -126,11 +141,26 @@ def _source_acquires_lock(path: str, span: tuple[int | None, ...]) -> bool | Non
     return None
 
 
+def waits_for_thread(thread: threading.Thread) -> bool:
+    return _kernel_sees_lock(thread.native_id)
+
+
+def stillness_of(thread: threading.Thread | None) -> Stillness | None:
+    if (position := position_of(thread)) is None:
+        return None
+    try:
+        return Stillness(
+            position, int(Path(f"{_TASKS}/{position.native_id}/schedstat").read_text().split()[0])
+        )
+    except OSError:  # only Linux tells
+        return Stillness(position, 0)
+
+
 def _kernel_sees_lock(native_id: int | None) -> bool:
     """Return whether Linux has the thread in a wait with no timeout, which a thread must end."""
     try:
         number, _, operation, _, timeout, *_ = (
-            Path(f"/proc/self/task/{native_id}/syscall").read_text().split()
+            Path(f"{_TASKS}/{native_id}/syscall").read_text().split()
         )
     except (OSError, ValueError):
         return False

@@ -1,5 +1,6 @@
 """The threads, pools and child processes that a simulated rank starts belong to that rank."""
 
+import atexit
 import multiprocessing.pool
 import multiprocessing.spawn
 import os
@@ -24,10 +25,13 @@ from globaltensor._world.baton import Rank, RankThread, rank_of_thread
 from globaltensor._world.errors import is_programs
 from globaltensor._world.patching import Patches
 from globaltensor._world.threads import Unminded, adopt, set_numpy_generator, turn
+from globaltensor._world.watchdog import interrupt, stillness_of
 
 _NAP_S = 0.1
+_END_THREADS_WITHIN_S = 5.0
 # A rank's thread is a daemon, so that a failed run can end. These would not be, in a process.
 _made_daemons: WeakSet[threading.Thread] = WeakSet()
+_started: WeakSet[threading.Thread] = WeakSet()
 
 
 class _Work:
@@ -65,6 +69,18 @@ def finish_work(rank: Rank) -> None:
             work.join()
         elif not work.cancelled():
             wait([work])
+
+
+@atexit.register
+def _end_threads() -> None:
+    """A thread that comes back from a call of torch while Python shuts down aborts the process."""
+    deadline = monotonic() + _END_THREADS_WITHIN_S
+    places = {x: at for x in list(_started) if (at := stillness_of(x)) and at.position.line}
+    for thread in places:
+        interrupt(thread, SystemExit)
+    while places and monotonic() < deadline:
+        next(iter(places)).join(_NAP_S)
+        places = {x: at for x, last in places.items() if (at := stillness_of(x)) and at != last}
 
 
 def _mind_numpy(is_minded: bool) -> None:
@@ -109,8 +125,9 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
 
     thread.run = run_for_rank  # type: ignore[method-assign]
     # This is no rest: a pool starts its threads under a lock that all ranks need.
-    with rank.voice if _running_rank() else nullcontext():
+    with rank.voice.lock if _running_rank() else nullcontext():
         start(thread)
+    _started.add(thread)
     work = rank.simulation.shared(_Work)
     work.owners[thread] = rank.rank
     if is_awaited:
