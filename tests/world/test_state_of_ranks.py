@@ -105,6 +105,18 @@ def test_setting_holds_in_its_block_and_on_its_rank_only(block, look, takers):
     assert look() == outside
 
 
+def test_stance_of_the_compiler_holds_in_its_block_only():
+    compiler = importlib.import_module("torch._dynamo.eval_frame")
+
+    def program():
+        before = compiler._stance
+        with torch.compiler.set_stance(["fail_on_recompile", "eager_on_recompile"][rank()]):
+            inside = total() and compiler._stance.stance
+        return inside, total() and compiler._stance == before
+
+    assert flow.simulate(program) == [("fail_on_recompile", True), ("eager_on_recompile", True)]
+
+
 def test_each_rank_records_its_own_warnings():
     def program():
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -211,6 +223,28 @@ def test_settings_of_a_module_reach_each_rank(modules):
         return found, os.environ["RANK"], torch.initial_seed()
 
     assert flow.simulate(program) == [((torch.float64, False, "1"), str(at), at) for at in (0, 1)]
+
+
+def test_what_a_module_sets_for_its_thread_reaches_each_rank(modules):
+    modules(
+        per_thread="""
+        import numpy, torch
+        torch.set_grad_enabled(False)
+        torch.set_default_device("meta")
+        torch.set_autocast_enabled("cpu", True)
+        numpy.seterr(divide="raise")
+        numpy.set_printoptions(precision=2)
+        """
+    )
+
+    def look():
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.ones(1).is_meta
+        return *modes, np.geterr()["divide"], str(np.array([1 / 3]))
+
+    outside = look()
+    found = flow.simulate(lambda: (look(), __import__("per_thread") and look()))
+    assert found == [(outside, (False, True, True, "raise", "[0.33]"))] * 2
+    assert look() == outside
 
 
 def test_module_that_draws_from_a_ranks_own_seed_is_reported(modules):

@@ -242,6 +242,19 @@ def test_thread_communicates_while_its_rank_waits(run, way):
     assert results(run(partial(communicate_in, way), 3)) == [[6, 9, 12]] * 3
 
 
+def test_thread_communicates_after_the_exchange_that_its_rank_is_in():
+    def program():
+        with ThreadPoolExecutor() as pool:
+            job = pool.submit(total, 5)
+            if rank():
+                deadline = time.monotonic() + 0.05
+                while time.monotonic() < deadline:  # busy, with rank 0 paused
+                    pass
+            return total(), job.result()
+
+    assert flow.simulate(program) == [(2, 10)] * 2
+
+
 def test_rank_that_wakes_while_its_thread_communicates_waits_for_its_turn():
     def program():
         with ThreadPoolExecutor() as pool:

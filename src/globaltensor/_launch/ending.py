@@ -12,7 +12,7 @@ from typing import Any
 from globaltensor._world.baton import calling_rank, rank_of_thread
 from globaltensor._world.current import innermost_import
 from globaltensor._world.errors import is_programs
-from globaltensor._world.patching import Patches
+from globaltensor._world.patching import Patches, caller
 from globaltensor._world.stand_ins.concurrency import finish_work
 
 _handlers: dict[object, list[tuple[Any, Callable[[], object]]]] = defaultdict(list)
@@ -47,7 +47,7 @@ def ending_as_a_process() -> Iterator[None]:
 
 def _register(register: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A module or a library registers once for all ranks, and so must wait for the last.
-    is_own = is_programs(sys._getframe(2)) and not innermost_import()
+    is_own = is_programs(caller()) and not innermost_import()
     if not (is_own and callable(function) and (rank := rank_of_thread()) in _handlers):
         return register(function, *args, **kwargs)
     _handlers[rank].append((function, partial(function, *args, **kwargs)))

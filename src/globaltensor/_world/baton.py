@@ -32,28 +32,21 @@ from globaltensor._world.errors import (
     out_of_step,
     per_rank,
     user_line,
+    woken_out_of_turn,
 )
 from globaltensor._world.interface import Intent, World, timeout_seconds
+from globaltensor._world.lending import Lender
 from globaltensor._world.output import LabelledStream
 from globaltensor._world.rank_state import SURROUNDINGS, LibraryState, RankState, Variable
 from globaltensor._world.threads import Unminded, turn
 from globaltensor._world.voice import Voice
-from globaltensor._world.watchdog import (
-    Position,
-    Stillness,
-    Watchdog,
-    interrupt,
-    position_of,
-    stillness_of,
-)
+from globaltensor._world.watchdog import Position, Watchdog, interrupt, position_of
 
 Result = TypeVar("Result")
 
 _SAMPLE_EVERY_S = 0.1
 _UNWIND_GRACE_S = 1.0
 _HEED_CTRL_C_WITHIN_S = 2.0
-_SAMPLE_WAITERS_EVERY_S = 0.005
-_LEND_FOR_S = 10.0
 _end_process = os._exit
 
 
@@ -121,11 +114,11 @@ class Rank(World):
             if calling_rank_or_none() is not self:
                 self._refuse(action)
             with self.voice.taken() as has_voice:
-                # An error in the thread alone would leave a rank that waits for it hanging.
-                if not (self.finished or self.is_over) and (self.waiting or not has_voice):
-                    self.simulation.give_up(self, self._refusal(action))
                 if not has_voice:
-                    self._refuse(action)
+                    if self.finished or self.is_over:
+                        self._refuse(action)
+                    # An error in the thread alone would leave a rank that waits for it hanging.
+                    self.simulation.give_up(self, self._refusal(action))
                 self.check_turn(action)
                 yield
                 self.simulation.check_asleep(self)
@@ -267,7 +260,9 @@ class Simulation:
             turn.take_away()
             self._pass_baton()
             try:
-                self._supervise(watchdog)
+                lender = Lender(self._ranks, watchdog)
+                while not self._over.wait(lender.serve(self._holder) or _SAMPLE_EVERY_S):
+                    self._check_progress(watchdog)
             except KeyboardInterrupt as ctrl_c:
                 self._pass_on(ctrl_c)
         except BaseException:
@@ -370,7 +365,7 @@ class Simulation:
 
     def check_asleep(self, rank: Rank) -> None:
         if rank.voice.has_woken():
-            self.give_up(rank, _woken_out_of_turn(rank))
+            self.give_up(rank, woken_out_of_turn(rank.rank))
 
     def stop_if_over(self) -> None:
         if self._failure is not None or self._aborted:
@@ -393,54 +388,6 @@ class Simulation:
         own = rank_of_thread()
         rank = own if own and own.simulation is self else self._holder
         return rank.rank if rank else None
-
-    def _supervise(self, watchdog: Watchdog) -> None:
-        stuck: Stillness | None = None
-        stuck_since, pause = 0.0, _SAMPLE_EVERY_S
-        while not self._over.wait(pause):
-            self._check_progress(watchdog)
-            pause = _SAMPLE_WAITERS_EVERY_S if turn.waiters else _SAMPLE_EVERY_S
-            if not (turn.waiters and (holder := self._holder)):
-                continue
-            if (now := stillness_of(holder.thread)) != stuck:
-                stuck, stuck_since = now, time.monotonic()
-            elif time.monotonic() - stuck_since < _LEND_FOR_S and self._lend(holder, watchdog):
-                pause = _SAMPLE_WAITERS_EVERY_S / 10
-
-    def _lend(self, holder: Rank, watchdog: Watchdog) -> bool:
-        """If no thread can go on, let one that waits for its rank's turn make one call.
-
-        It may hold a lock that the running rank needs, which it cannot release during the call.
-        """
-        asleep = stillness_of(holder.thread)
-        if not watchdog.is_standstill([rank.thread for rank in self._ranks]):
-            return False
-        guests = [(x, rank) for x, rank in turn.waiters.copy().items() if rank in self._ranks]
-        if not guests or turn.owner is not holder or stillness_of(holder.thread) != asleep:
-            return False
-        thread, guest = guests[0]
-        is_resting = holder.voice.lock.acquire(blocking=False)
-        turn.take_away()
-        holder.suspend()
-        try:
-            self._put_in_place(cast(Rank, guest))
-            turn.lend_to(thread)
-            cast(Rank, guest).suspend()
-            if not is_resting and stillness_of(holder.thread) != asleep:
-                raise _woken_out_of_turn(holder)
-        finally:
-            self._put_in_place(holder)
-            turn.give_to(holder)
-            if is_resting:
-                holder.voice.lock.release()
-        return True
-
-    def _put_in_place(self, rank: Rank) -> None:
-        own, current.this_thread.world = current.this_thread.world, rank
-        try:
-            rank.resume()
-        finally:
-            current.this_thread.world = own
 
     def _pass_on(self, ctrl_c: KeyboardInterrupt) -> None:
         """Give each rank a KeyboardInterrupt in its turn, and wait while they handle it."""
@@ -572,7 +519,7 @@ class Simulation:
 
     def _check_progress(self, watchdog: Watchdog) -> None:
         if woken := [rank for rank in self._ranks if rank.voice.has_woken()]:
-            raise _woken_out_of_turn(woken[0]) from self._failure
+            raise woken_out_of_turn(woken[0].rank) from self._failure
         holder = self._holder
         if holder is None or holder.waiting or (position := position_of(holder.thread)) is None:
             return
@@ -602,13 +549,6 @@ class Simulation:
         for rank in self._ranks:
             if rank.thread and rank.thread.is_alive():
                 rank.thread.join(max(0.0, deadline - time.monotonic()))
-
-
-def _woken_out_of_turn(rank: Rank) -> RuntimeError:
-    return RuntimeError(
-        f"Simulated rank {rank.rank} woke from a wait while another rank had the turn. Wait for "
-        "its threads in a join, a future, a queue.Queue or an event, or use --backend processes."
-    )
 
 
 def _end_forked_child(error: BaseException | None) -> NoReturn:

@@ -41,22 +41,35 @@ class Waiting(NamedTuple):
 
 def is_users(frame: FrameType) -> bool:
     """Return whether a frame runs code that is not this package's, torch's or Python's."""
-    path = frame.f_code.co_filename
-    is_python = path.startswith(_PYTHON_CODE) and "site-packages" not in path
-    is_python |= path.endswith("typing_extensions.py")  # it wraps torch's deprecated functions
-    return not is_python and not path.startswith(_OUR_CODE)
+    return _is_users_file(frame.f_code.co_filename)
 
 
 def is_programs(frame: FrameType) -> bool:
     """Return whether a frame runs the user's own code, and not that of an installed library."""
-    path = frame.f_code.co_filename
-    return is_users(frame) and "site-packages" not in path and "dist-packages" not in path
+    return is_programs_file(frame.f_code.co_filename)
+
+
+def is_programs_file(path: str) -> bool:
+    return _is_users_file(path) and "site-packages" not in path and "dist-packages" not in path
+
+
+def _is_users_file(path: str) -> bool:
+    is_python = path.startswith(_PYTHON_CODE) and "site-packages" not in path
+    is_python |= path.endswith("typing_extensions.py")  # it wraps torch's deprecated functions
+    return not is_python and not path.startswith(_OUR_CODE)
 
 
 def child_cannot_communicate(rank: int, action: object) -> RuntimeError:
     return RuntimeError(
         f"Only the process of rank {rank} can communicate for it, but a spawned or forked child, "
         f"such as a DataLoader worker, began {action}. Give the child local tensors."
+    )
+
+
+def woken_out_of_turn(rank: int) -> RuntimeError:
+    return RuntimeError(
+        f"Simulated rank {rank} woke from a wait while another rank had the turn. Wait for its "
+        "threads in a join, a future, a queue.Queue or an event, or use --backend processes."
     )
 
 

@@ -1,10 +1,12 @@
 """Changes to Python and torch that last as long as a simulation."""
 
+import importlib
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import update_wrapper
 from pkgutil import resolve_name
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any
 
 
@@ -46,3 +48,16 @@ class _Wrapped:
         if isinstance(self._owner, type):
             return getattr, (self._owner, self._name)
         return resolve_name, (f"{self._owner.__name__}:{self._name}",)
+
+
+def caller() -> FrameType:
+    """Return the frame that has called the wrapped function which is running."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code is not _Wrapped.__call__.__code__:
+        frame = frame.f_back
+    while frame.f_back and frame.f_code in _GO_BETWEENS:
+        frame = frame.f_back
+    return frame
+
+
+_GO_BETWEENS = _Wrapped.__call__.__code__, importlib.import_module.__code__

@@ -21,6 +21,7 @@ class Voice:
         self.lock = threading.RLock()
         self._owner: threading.Thread | None = None
         self._among_others = threading.RLock()
+        self._owner_speaks = False
         self._asleep: Stillness | None = None
         self._long_waits: set[Position] = set()
 
@@ -33,15 +34,15 @@ class Voice:
     def taken(self) -> Iterator[bool]:
         """Yield whether the calling thread has the voice in this block."""
         with contextlib.ExitStack() as stack:
-            if threading.current_thread() is not self._owner:
-                if not self._among_others.acquire(timeout=_AWAIT_VOICE_S):
-                    yield False
-                    return
+            if threading.current_thread() is self._owner:
+                stack.callback(setattr, self, "_owner_speaks", self._owner_speaks)
+                self._owner_speaks = True
+                yield self._take(stack)
+            elif self._among_others.acquire(timeout=_AWAIT_VOICE_S):
                 stack.callback(self._among_others.release)
-                if self._asleep:  # this thread has borrowed it further out
-                    yield True
-                    return
-            yield self._take(stack)
+                yield bool(self._asleep) or self._take(stack)  # it may be borrowed further out
+            else:
+                yield False
 
     def has_woken(self) -> bool:
         """Return whether the rank's own thread has run while its voice was borrowed."""
@@ -53,7 +54,7 @@ class Voice:
         while not self.lock.acquire(timeout=_LOOK_EVERY_S):
             is_late = time.monotonic() > deadline
             is_endless = self._owner is not None and waits_for_thread(self._owner)
-            now = stillness_of(self._owner)
+            now = None if self._owner_speaks else stillness_of(self._owner)
             last, looks = now, looks + 1 if now == last else 0
             # A short wait, as for a disk, may be followed by a rest.
             if now and looks > 1 and (is_endless or is_late or now.position in self._long_waits):

@@ -21,9 +21,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 
 from globaltensor._world import current
-from globaltensor._world.baton import Rank, RankThread, rank_of_thread
+from globaltensor._world.baton import Rank, RankThread, Stopped, rank_of_thread
 from globaltensor._world.errors import is_programs
-from globaltensor._world.patching import Patches
+from globaltensor._world.patching import Patches, caller
 from globaltensor._world.threads import Unminded, adopt, set_numpy_generator, turn
 from globaltensor._world.watchdog import interrupt, stillness_of
 
@@ -105,7 +105,7 @@ def _make_thread(make: Any, thread: threading.Thread, /, *args: Any, **kwargs: A
 
 
 def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    is_awaited = not thread.daemon and is_programs(sys._getframe(2))
+    is_awaited = not thread.daemon and is_programs(caller())
     if vars(thread).pop("_is_daemon_by_default", False) and not thread.daemon:
         thread.daemon = True
         _made_daemons.add(thread)
@@ -119,6 +119,8 @@ def _start_thread(start: Callable[[threading.Thread], None], thread: threading.T
         adopt(rank, outlives_run=not is_awaited)
         try:
             run()
+        except Stopped:
+            pass  # the run reports why
         finally:
             sys.setprofile(None)
             turn.leave()

@@ -4,7 +4,6 @@ That covers seeds, and the other settings of which each rank has its own.
 """
 
 import builtins
-import importlib
 import importlib.util
 import random
 import sys
@@ -21,8 +20,8 @@ import numpy as np
 import torch
 
 from globaltensor._world.baton import Rank, rank_of_thread
-from globaltensor._world.errors import is_programs
-from globaltensor._world.patching import Patches
+from globaltensor._world.errors import is_programs, is_programs_file
+from globaltensor._world.patching import Patches, caller
 from globaltensor._world.rank_state import (
     CUDA_RANDOM,
     GENERATORS,
@@ -116,12 +115,8 @@ def _for_this_rank(
     """Repeat what these modules did for another rank, and return the block in which to import."""
     if (rank := rank_of_thread()) is None or threading.current_thread() is not rank.thread:
         return nullcontext()
-    if _importing.seeded:
-        asker = sys._getframe(3)
-        if asker.f_code is importlib.import_module.__code__:
-            asker = sys._getframe(4)
-        if not is_programs(asker):  # what a library imports in turn counts as its own doing
-            return nullcontext()
+    if _importing.seeded and not is_programs(caller()):
+        return nullcontext()  # what a library imports in turn counts as its own doing
     names = _modules_named(name, package, members)
     imported = rank.simulation.shared(_imported)[rank.rank]
     for each in names:
@@ -176,7 +171,8 @@ def _recording(new: Sequence[str], imported: set[str]) -> Iterator[None]:
     for name in new:
         if changed and isinstance(module := sys.modules.get(name), type(sys)):
             changes = {each: (before[each], after[each]) for each in changed}
-            is_own = "-packages" not in (vars(module).get("__file__") or "-packages")
+            path = vars(module).get("__file__")
+            is_own = path is not None and is_programs_file(path)
             _effects[module] = _Effect(name, loaded, changes, frozenset(seeded), is_own)
 
 

@@ -4,7 +4,7 @@ The first rank's definition stands, and a call runs the kernels of the rank that
 """
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,15 +23,28 @@ from globaltensor._world.patching import Patches
 @dataclass
 class _Definition:
     schema: str
-    # Torch's object. It takes the operator with it when it is freed.
+    # Torch's objects. Each takes what it has defined with it when it is freed.
+    makers: dict[int, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _CustomOperator:
+    schema: str
     first: Any
-    by_rank: dict[int, Any] = field(default_factory=dict)
+    variables: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass
+class _Kernel:
+    library: Library
+    functions: dict[int, Callable[..., Any]]
 
 
 class _Definitions:
     def __init__(self) -> None:
-        self.custom: dict[str, _Definition] = {}
-        self.of_libraries: dict[Hashable, _Definition] = {}
+        self.custom: dict[str, _CustomOperator] = {}
+        self.of_libraries: dict[str, _Definition] = {}
+        self.kernels: dict[tuple[str, str, str], _Kernel] = {}
         self.in_place: int | None = None
 
 
@@ -46,9 +59,9 @@ def resume(rank: Rank) -> None:
     """Put this rank's functions into the custom operators."""
     definitions = rank.simulation.shared(_Definitions)
     for each in definitions.custom.values():
-        if definitions.in_place in each.by_rank:
-            each.by_rank[definitions.in_place] = custom_operator_variables(each.first)
-        vars(each.first).update(each.by_rank.get(rank.rank, {}))
+        if definitions.in_place in each.variables:
+            each.variables[definitions.in_place] = custom_operator_variables(each.first)
+        vars(each.first).update(each.variables.get(rank.rank, {}))
     definitions.in_place = rank.rank
 
 
@@ -62,10 +75,10 @@ def _defining_rank() -> Rank | None:
     return None if frame.f_globals.get("__name__") == CustomOperator.__module__ else rank
 
 
-def _check_alike(name: str, known: _Definition, schema: str, rank: Rank) -> None:
-    if known.schema != schema:
+def _check_alike(name: str, known: str, schema: str, rank: Rank) -> None:
+    if known != schema:
         raise RuntimeError(
-            f"Rank {rank.rank} defines {name} as {schema}, but it is {known.schema} on another "
+            f"Rank {rank.rank} defines {name} as {schema}, but it is {known} on another "
             "rank, and simulated ranks share torch's operators. Use --backend processes."
         )
 
@@ -78,25 +91,23 @@ def _define_custom(
         return
     custom, full_name = rank.simulation.shared(_Definitions).custom, f"{namespace}::{name}"
     known = custom.get(full_name)
-    if known and (known.schema == schema or known.by_rank.keys() != {rank.rank}):
-        _check_alike(full_name, known, schema, rank)
+    if known and (known.schema == schema or known.variables.keys() != {rank.rank}):
+        _check_alike(full_name, known.schema, schema, rank)
         op.__dict__ = vars(known.first)
         vars(op).update(custom_operator_variables(op))
         redefine_custom_operator(op, fn)
     else:
         define(op, namespace, name, schema, fn, *args, **kwargs)
-        known = custom[full_name] = _Definition(schema, op)
-    known.by_rank[rank.rank] = {}
+        known = custom[full_name] = _CustomOperator(schema, op)
+    known.variables[rank.rank] = {}
 
 
-def _is_repeated(rank: Rank, key: Hashable, schema: str, library: Library) -> bool:
+def _is_repeated(rank: Rank, name: str, schema: str, library: Library) -> bool:
     """Note a definition, and return whether another rank has made it, and this one has not."""
-    known = rank.simulation.shared(_Definitions).of_libraries.setdefault(
-        key, _Definition(schema, library)
-    )
-    if is_repeated := bool(known.by_rank) and rank.rank not in known.by_rank:
-        _check_alike(str(key), known, schema, rank)
-    known.by_rank[rank.rank] = library
+    known = rank.simulation.shared(_Definitions).of_libraries.setdefault(name, _Definition(schema))
+    if is_repeated := bool(known.makers) and rank.rank not in known.makers:
+        _check_alike(name, known.schema, schema, rank)
+    known.makers[rank.rank] = library
     return is_repeated
 
 
@@ -121,13 +132,13 @@ def _implement(
         return
     name = op_name if isinstance(op_name, str) else op_name.name()
     key = library.ns, name.rpartition("::")[2], dispatch_key or library.dispatch_key
-    of_libraries = rank.simulation.shared(_Definitions).of_libraries
-    known = of_libraries.get(key)
-    if known is None or rank.rank in known.by_rank:
-        kernels = known.by_rank if known else {}
-        implement(library, op_name, _by_rank(kernels, fn), dispatch_key, **options)
-        known = of_libraries[key] = _Definition("", library, kernels)
-    known.by_rank[rank.rank] = fn
+    kernels = rank.simulation.shared(_Definitions).kernels
+    known = kernels.get(key)
+    if known is None or rank.rank in known.functions:
+        functions = known.functions if known else {}
+        implement(library, op_name, _by_rank(functions, fn), dispatch_key, **options)
+        known = kernels[key] = _Kernel(library, functions)
+    known.functions[rank.rank] = fn
 
 
 def _by_rank(kernels: dict[int, Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
