@@ -63,6 +63,7 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: list[Entry] = []  # in the order of their addresses
         self._longest = self._count = self._kept = 0
+        self._handed_out: weakref.WeakSet[State | Mirror] = weakref.WeakSet()
         # By root, the states of the global parameters that lie in its memory.
         self._parameters: weakref.WeakKeyDictionary[State | Mirror, weakref.WeakSet[State]]
         self._parameters = weakref.WeakKeyDictionary()
@@ -83,9 +84,14 @@ class Ledger:
             for other in self._parameters.get(holder, ())
         )
 
+    def enter_piece(self, holder: State | Mirror) -> None:
+        """Call this when the piece itself is handed out as a local tensor."""
+        if holder not in self._handed_out:
+            self._handed_out.add(holder)
+            self.enter(holder, holder.piece)
+
     def enter(self, holder: State | Mirror, local: torch.Tensor) -> None:
-        span = _span_of(local)
-        if span is None or any(x.span == span and y is holder for x, y in self._overlapping(span)):
+        if (span := _span_of(local)) is None:
             return
         if len(self._entries) > 2 * self._kept:
             self._entries = [entry for entry in self._entries if entry.holder() is not None]

@@ -132,8 +132,7 @@ def _piece(tensor: Wrapper, copy: bool) -> torch.Tensor:
     if copy:
         return piece_of(tensor).clone().as_subclass(tensor._local_class)
     state = tensor._state
-    holder = state.mirror or state.root()
-    ledger_of(state.world).enter(holder, holder.piece)
+    ledger_of(state.world).enter_piece(state.mirror or state.root())
     return alias_versioned_with(piece_of(tensor), tensor, tensor._local_class)
 
 
