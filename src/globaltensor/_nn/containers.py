@@ -59,10 +59,8 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
     def convert(leaf: Any, path: str) -> Any:
         if isinstance(leaf, torch.nn.Module):
             module_to_local(leaf, copy)
-        elif isinstance(leaf, torch.Tensor) and is_transformed(
-            leaf
-        ):  # it may stand for a global one
-            check_convertible(leaf)
+        elif isinstance(leaf, torch.Tensor) and is_transformed(leaf):
+            check_convertible(leaf)  # it may stand for a global one
         return leaf.to_local(copy=copy) if isinstance(leaf, GlobalTensor) else leaf
 
     return map_leaves(convert, input, keeps_ties=True)

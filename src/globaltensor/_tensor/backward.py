@@ -43,7 +43,7 @@ def backward(cls: type[Wrapper], func: Any, types: Sequence[type], args: Any, kw
         for output in outputs:
             if isinstance(output, Wrapper) and output.requires_grad:
                 keep_layout_of_gradient(output)
-        for node in _nodes([output.grad_fn for output in outputs], lambda node: True):
+        for node in graph_nodes([output.grad_fn for output in outputs], lambda node: True):
             if isinstance(node, _FUNCTION_NODE) and not _WATCHED.intersection(vars(node)):
                 _watch(cls, node)
     # On a GPU, torch would run backward on a thread of its own, and not as this rank.
@@ -128,7 +128,7 @@ def _placement_of(sources: list[Any]) -> Placement | None:
 
     Torch's own nodes never mix the two kinds, so the first leaf or conversion below them decides.
     """
-    for node in _nodes(sources, lambda node: not isinstance(node, _FUNCTION_NODE)):
+    for node in graph_nodes(sources, lambda node: not isinstance(node, _FUNCTION_NODE)):
         if (leaf := accumulated_leaf(node)) is not None:
             return leaf._state.spec.layout.placement if isinstance(leaf, Wrapper) else None
         if hasattr(node, "result_placement"):
@@ -136,7 +136,8 @@ def _placement_of(sources: list[Any]) -> Placement | None:
     return None
 
 
-def _nodes(roots: list[Any], looks_below: Callable[[Any], bool]) -> Iterator[Any]:
+def graph_nodes(roots: list[Any], looks_below: Callable[[Any], bool]) -> Iterator[Any]:
+    """Yield each autograd node once, from the roots down."""
     seen, waiting = {None}, list(roots)
     while waiting:
         if (node := waiting.pop()) not in seen:

@@ -11,6 +11,7 @@ from globaltensor._state import fingerprints
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import common_placement, state_of
 from globaltensor._tensor.assembly import Offer, assemble, check_copies, offer_of
+from globaltensor._tensor.backward import graph_nodes
 from globaltensor._tensor.conversions import from_pieces, relayout, to_piece
 from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._tensor.tensor import GlobalTensor
@@ -160,13 +161,9 @@ def _describe(returned: Any, results: list[Any], out_sbp: Any, placement: Placem
 
 
 def _sources(result: torch.Tensor, pieces: dict[int, torch.Tensor]) -> frozenset[int]:
-    ends = {piece.grad_fn for piece in pieces.values()} | {None}
-    seen, pending = set(), [result.grad_fn]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [] if node is None or node in ends else [x for x, _ in node.next_functions]
-    return frozenset(at for at, piece in pieces.items() if piece.grad_fn in seen - {None})
+    ends = {piece.grad_fn for piece in pieces.values()}
+    reached = set(graph_nodes([result.grad_fn], lambda node: node not in ends))
+    return frozenset(at for at, piece in pieces.items() if piece.grad_fn in reached)
 
 
 def _agree(outcomes: dict[int, _Outcome]) -> _Outcome:
