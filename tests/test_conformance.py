@@ -1,11 +1,10 @@
 """Results recorded from OneFlow 0.9.0, and faults reported against other sharded tensors."""
 
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
+from backends import processes, results
 from conformance import reported_faults, run
 
 import globaltensor as flow
@@ -25,16 +24,13 @@ def test_reported_fault_on_simulated_ranks(name, world_size):
     flow.simulate(partial(getattr(reported_faults, name), flow), world_size)
 
 
-@pytest.mark.parametrize("world_size", WORLD_SIZES)
-def test_cases_and_reported_faults_on_processes(world_size):
-    command = ["globaltensor", "run", "--backend", "processes", "-n", str(world_size), __file__]
-    done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("failures: []") == world_size, done.stdout
-
-
-if __name__ == "__main__":
+def run_all():
     for name, world_size in reported_faults.WORLD.items():
         if world_size == flow.env.get_world_size():
             getattr(reported_faults, name)(flow)
-    print("failures:", run.check(flow, FOLDER / "cases"))
+    return run.check(flow, FOLDER / "cases")
+
+
+@pytest.mark.parametrize("world_size", WORLD_SIZES)
+def test_cases_and_reported_faults_on_processes(world_size):
+    assert results(processes(run_all, world_size)) == [[]] * world_size
