@@ -29,6 +29,8 @@ from globaltensor._world.watchdog import interrupt, stillness_of
 
 _NAP_S = 0.1
 _END_THREADS_WITHIN_S = 5.0
+# On a busy machine, a thread that is in the middle of its work can stand still for a while.
+_STILL_FOR_S = 0.5
 # A rank's thread is a daemon, so that a failed run can end. These would not be, in a process.
 _made_daemons: WeakSet[threading.Thread] = WeakSet()
 _started: WeakSet[threading.Thread] = WeakSet()
@@ -79,7 +81,7 @@ def _end_threads() -> None:
     for thread in places:
         interrupt(thread, SystemExit)
     while places and monotonic() < deadline:
-        next(iter(places)).join(_NAP_S)
+        next(iter(places)).join(_STILL_FOR_S)
         places = {x: at for x, last in places.items() if (at := stillness_of(x)) and at != last}
 
 
