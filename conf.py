@@ -18,11 +18,9 @@ extensions = [
     "sphinx.ext.viewcode",
     "sphinx_autodoc_typehints",
     "sphinx_copybutton",
-    "globaltensor._sphinx.pictures",
+    "globaltensor.sphinx",
     "entries",
     "example_runs",
-    "folded_answers",
-    "rank_output",
     "signature_tables",
     "source_links",
 ]

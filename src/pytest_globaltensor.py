@@ -1,7 +1,7 @@
 """The options of the doctest gate.
 
 pytest loads this module on every run, so the gate itself, and torch with it, is imported only
-when ``--doctest-ranks`` is given.
+when a number of ranks is set.
 """
 
 import pytest
@@ -26,12 +26,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="SECONDS",
         help="on processes, fail when no rank finishes an example for this long (default: 30)",
     )
+    group.addoption(
+        "--doctest-accept",
+        action="store_true",
+        help="write what the ranks print below each example whose output differs",
+    )
+    parser.addini("doctest_ranks", "as --doctest-ranks, for every run", type="int", default=None)
+    parser.addini("doctest_backend", "as --doctest-backend", default="simulated")
+    parser.addini("doctest_rank_setup", "code that each rank runs before the examples of a test")
+    parser.addini(
+        "doctest_rank_paths",
+        "the files and folders whose examples run on ranks (default: all)",
+        type="paths",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("doctest_ranks") is not None:
+    try:
+        is_on = config.getoption("doctest_ranks") is not None
+        is_on |= config.getini("doctest_ranks") is not None
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"doctest_ranks must be an integer: {error}") from None
+    if is_on:
         from globaltensor._gate.plugin import Gate
 
         config.pluginmanager.register(Gate(config), "globaltensor-gate")
-    elif config.getoption("doctest_backend") is not None:
-        raise pytest.UsageError("--doctest-backend needs --doctest-ranks=N as well.")
+        return
+    for option in "--doctest-backend", "--doctest-accept":
+        if config.getoption(option):
+            raise pytest.UsageError(f"{option} needs --doctest-ranks=N as well.")

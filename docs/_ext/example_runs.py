@@ -25,7 +25,7 @@ from docutils import nodes
 from docutils.parsers.rst import directives
 from sphinx.util.docutils import SphinxDirective
 
-from globaltensor._launch.cli import main
+from globaltensor.__main__ import main
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 455, 15, 255

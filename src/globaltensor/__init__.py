@@ -92,3 +92,12 @@ def __getattr__(name: str) -> _Any:
         return _import_module("globaltensor.distributed")
     value = globals()[name] = _forwarded(name)
     return value
+
+
+def load_ipython_extension(shell: _Any) -> None:
+    """IPython calls this for ``%load_ext globaltensor``."""
+    _import_module("globaltensor._live.notebook").Notebook(shell).load()
+
+
+def unload_ipython_extension(shell: _Any) -> None:
+    shell.meta.pop("globaltensor").unload()

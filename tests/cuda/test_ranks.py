@@ -13,7 +13,7 @@ import globaltensor as flow
 
 PRETEND = "import pretend_cuda; " if "pretend_cuda" in sys.modules else ""
 # CUDA starts once in a process, so a test of what comes before that needs a new one.
-LAUNCH = f"{PRETEND}import sys; from globaltensor._launch.cli import main; sys.exit(main())"
+LAUNCH = f"{PRETEND}import sys; from globaltensor.__main__ import main; sys.exit(main())"
 PRELUDE = """\
 import torch, globaltensor as flow
 rank = flow.env.get_rank()

@@ -15,7 +15,7 @@ import nbformat
 import pytest
 from backends import processes, results
 
-from globaltensor._launch.cli import main
+from globaltensor.__main__ import main
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 RANKS = 4

@@ -1,15 +1,18 @@
 """Parsing, running and judging, without pytest's collection."""
 
-import doctest
+from functools import partial
 from textwrap import dedent
 
 import pytest
 import torch
 
 import globaltensor as flow
+from globaltensor._gate import grouping, reporting
+from globaltensor._gate.examples import MalformedExampleError
 from globaltensor._gate.judging import Judge
-from globaltensor._gate.parsing import MalformedExampleError, parse
-from globaltensor._gate.running import run_on_this_rank, run_simulated
+from globaltensor._gate.parsing import Text
+from globaltensor._gate.running import Recorder, run_transcript
+from globaltensor._live.ranks import SimulatedRanks
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
 
@@ -18,10 +21,28 @@ def share(note):
     return current_world().share(Intent("share"), note)
 
 
-def reports(text, ranks=2, flags=doctest.ELLIPSIS):
-    (transcript,) = parse(dedent(text).removeprefix("\n"), "page.rst")
-    variables = globals() | {"rank": flow.env.get_rank, "world": current_world}
-    return Judge(transcript, ranks, flags).reports(run_simulated(transcript, ranks, variables))
+def parse(text, path):
+    return grouping.parse(Text("", text, path.endswith(".md")), path)
+
+
+def run_simulated(transcript, ranks, variables):
+    recorder = Recorder()
+    SimulatedRanks(ranks).run_afresh(partial(run_transcript, transcript, None, variables), recorder)
+    return recorder.observations
+
+
+def reports(text, ranks=2, path="page.rst"):
+    variables = {"rank": flow.env.get_rank, "world": current_world}
+    variables |= {"flow": flow, "share": share, "Intent": Intent}
+    transcripts = parse(dedent(text).removeprefix("\n"), path)
+    assert transcripts
+    return [
+        report
+        for each in transcripts
+        for report in reporting.reports(
+            Judge(each, ranks), run_simulated(each, ranks, variables)
+        ).values()
+    ]
 
 
 TRACEBACK = "Traceback (most recent call last):"
@@ -30,6 +51,8 @@ TRUE = {
     "labelled output": ">>> rank()\n[rank 0] 0\n[rank 1] 1",
     "labels in any order": ">>> print(rank(), 5, sep='\\n')\n"
     "[rank 1] 1\n[rank 0] 0\n[rank 0] 5\n[rank 1] 5",
+    "range of ranks": ">>> print(1); rank()\n[ranks 0-1] 1\n[rank 0] 0\n[ranks 1] 1",
+    "list of ranks": ">>> 1\n[ranks 0, 1] 1",
     "silent rank": ">>> if rank(): print('hi')\n[rank 1] hi",
     "blank line": ">>> if rank(): print('a\\n')\n[rank 1] a\n[rank 1] <BLANKLINE>",
     "unfinished line": ">>> print('a', end='')\na",
@@ -72,6 +95,9 @@ FALSE = {
     "listed rank is silent": ">>> if rank(): 1\n[rank 0] 1\n[rank 1] 1",
     "ellipsis over another rank": ">>> rank()\n[rank 0] ...",
     "absent rank": ">>> rank()\n[rank 0] 0\n[rank 1] 1\n[rank 2] 2",
+    "range with a rank that differs": ">>> rank()\n[ranks 0-1] 0",
+    "range with an absent rank": ">>> 1\n[ranks 0-99999999999] 1",
+    "backward range": ">>> pass\n[ranks 1-0] 1",
     "some lines labelled": ">>> print(rank()); 5\n[rank 0] 0\n[rank 1] 1\n5",
     "exception on too few ranks": f">>> 1 // rank()\n{TRACEBACK}\nZeroDivisionError: ...",
     "other exception": f">>> 1 / 0\n{TRACEBACK}\nValueError: division by zero",
@@ -100,17 +126,25 @@ def test_report_has_place_rank_and_diff():
     text = """
         Prose.
 
-        >>> print("same", rank() // 2, sep="\\n")
+        >>> print("same", rank(), sep="\\n")
         same
         0
     """
-    assert reports(text, ranks=4) == [
-        "page.rst:3: failed on ranks 2, 3 of 4\n"
-        '  | >>> print("same", rank() // 2, sep="\\n")\n'
-        "ranks 2, 3: output differs (- expected, + actual)\n"
-        "      same\n"
+    assert reports(text) == [
+        "page.rst:3: failed on rank 1 of 2\n"
+        '  | >>> print("same", rank(), sep="\\n")\n'
+        "rank 1: output differs (- expected, + actual)\n"
+        "    - same\n"
         "    - 0\n"
-        "    + 1\n"
+        "    + [rank 0] same\n"
+        "    + [rank 0] 0\n"
+        "    + [rank 1] same\n"
+        "    + [rank 1] 1\n"
+        "If that is right, pass --doctest-accept, or paste this:\n"
+        "[rank 0] same\n"
+        "[rank 0] 0\n"
+        "[rank 1] same\n"
+        "[rank 1] 1\n"
     ]
 
 
@@ -145,17 +179,6 @@ def test_generators_are_seeded_by_rank_and_the_callers_are_left_alone():
     assert drawn == [f"{torch.rand(1, generator=each).item()}\n" for each in generators]
 
 
-def test_caller_can_go_on_from_the_variables_of_a_transcript():
-    (transcript,) = parse(">>> import globaltensor as flow\n>>> n = flow.env.get_rank() + 5", "p")
-
-    def run_and_read():
-        namespace = {}
-        errors = [outcome.exception for outcome in run_on_this_rank(transcript, namespace)]
-        return errors, namespace["n"]
-
-    assert flow.simulate(run_and_read) == [(["", ""], 5), (["", ""], 6)]
-
-
 def test_marker_starts_a_transcript():
     text = (
         ">>> 1\n\n>>> # ranks: 4\n>>> # backend: processes\n>>> 2\n\n>>> 3\n\n>>> #ranks:1\n>>> 4"
@@ -186,3 +209,103 @@ def test_malformed_example_is_refused_with_its_line(text, problem):
     with pytest.raises(MalformedExampleError, match=r"^page\.rst:3: ") as caught:
         parse(before + text, "page.rst")
     assert problem in str(caught.value)
+
+
+def fence(info, body, marks="```"):
+    return f"{marks}{info}\n{body}\n{marks}\n"
+
+
+def directive(head, body, *options):
+    lines = [*options, "", *body.split("\n")]
+    return f".. {head}\n" + "".join(f"   {line}".rstrip() + "\n" for line in lines) + "\n"
+
+
+def myst(head, body, *options):
+    name, _, group = head.partition("::")
+    return fence(f"{{{name}}}{group}", "\n".join([*options, body]))
+
+
+def sphinx_pages(block):
+    """Each page is right with 1 for OUT, and wrong with 2."""
+    code, output = block("testcode::", "x = 1\nx\nprint(x)"), block("testoutput::", "OUT")
+    check = block("doctest::", ">>> 1\nOUT")
+    return {
+        "pair": code + "Prose.\n\n" + output,
+        "no output": block("testcode::", "if OUT == 2: print('x')"),
+        "labels": block("testcode::", "if rank(): print(1)")
+        + block("testoutput::", "[rank 1] OUT"),
+        "empty line": block("testcode::", "print('a\\n\\n1')") + block("testoutput::", "a\n\nOUT"),
+        "hidden": code + block("testoutput::", "OUT", ":hide:"),
+        "exception": block("testcode::", "raise KeyError(1)")
+        + block("testoutput::", f"{TRACEBACK}\n  ...\nKeyError: OUT"),
+        "setup runs first": block("doctest::", ">>> y\nOUT") + block("testsetup::", "y = 1"),
+        "setup raises": block("testsetup::", "assert OUT == 1") + block("doctest::", ">>> 1\n1"),
+        "cleanup runs last": block("testcleanup::", "assert x == OUT")
+        + block("testcode::", "x = 1"),
+        "groups": block("testsetup:: *", "seen = []")
+        + block("testcode:: a", "seen.append(1)")
+        + block("doctest:: b", ">>> seen\n[]")
+        + block("doctest:: a", ">>> seen\n[OUT]"),
+        "output of another group": block("testcode:: a", "print(1)")
+        + block("testcode:: b", "print(3)")
+        + block("testoutput:: a", "OUT")
+        + block("testoutput:: b", "3"),
+        "options of output": block("testcode::", "print(0,'  ', 1)")
+        + block("testoutput::", "0 OUT", ":options: -ELLIPSIS, +NORMALIZE_WHITESPACE"),
+        "options of doctest": block(
+            "doctest::", ">>> 0, 1\n(0,   OUT)", ":options: +NORMALIZE_WHITESPACE"
+        ),
+        "options end": block("doctest::", ">>> 1 / 0", ":options: +SKIP") + ">>> 1\nOUT",
+        "skipif": block("doctest::", ">>> 1 / 0", ":skipif: 1 < 2")
+        + block("testcode::", "1 / 0", ":skipif: True")
+        + block("testsetup::", "1 / 0", ":skipif: True")
+        + block("doctest::", ">>> 1\nOUT", ":skipif: 2 < 1"),
+        "skipif on one rank": block("doctest::", ">>> 1 // rank()\nOUT", ":skipif: rank() == 0"),
+        "skipif raises": block("doctest::", ">>> 1\n1", ":skipif: 1 / (OUT - 2) > 0"),
+        "choice of outputs": code
+        + block("testoutput::", "OUT", ":skipif: False")
+        + block("testoutput::", "3", ":skipif: True"),
+        "pyversion": block("doctest::", ">>> 1 / 0", ":pyversion: < 3") + check,
+    }
+
+
+EXAMPLE = ">>> 1\nOUT"
+MARKDOWN = {
+    **sphinx_pages(myst),
+    "nested": fence("{note}", fence("pycon", EXAMPLE), "````"),
+    "nested thrice": fence("{a}", fence("{b}", fence("", EXAMPLE), "````").strip(), ":::"),
+    "colons": fence("{doctest}", EXAMPLE, ":::"),
+    "colons around prose": fence("note", f"Prose.\n{EXAMPLE}", ":::"),
+    "shorter fence as output": fence("", ">>> print('```'); 1\n```\nOUT", "````"),
+    "rst inside": fence(
+        "{eval-rst}", directive("testcode::", "print(1)") + directive("testoutput::", "OUT")
+    ),
+    "yaml options": fence("{doctest}", "---\nskipif: '1 < 2'\n---\n>>> 1 / 0") + EXAMPLE,
+    "list in a quotation": "> 1. ```\n>    >>> 1\n>    OUT\n>    ```\n",
+    "quotation without a fence": "> >>> 1\n> OUT\n",
+    "below a quotation": f"> Quoted.\n{EXAMPLE}",
+    "output like markup": ">>> print('# a\\n- b\\n---'); 1\n# a\n- b\n---\nOUT",
+    "comment": f"<!--\n{EXAMPLE}\n\n-->",
+    "unclosed": f"```\n{EXAMPLE}",
+    "skip ends with the fence": fence("", ">>> # xdoctest: +SKIP\n>>> 1 / 0") + EXAMPLE,
+}
+RST = {
+    **sphinx_pages(directive),
+    "quoted directive": directive("code-block:: rst", directive("testcode::", "1 / 0")) + EXAMPLE,
+    "groups without blocks": ">>> x = 1\n\n" + directive("doctest:: a", ">>> x\nOUT"),
+    "skip of a section": f'A::\n\n  >>> # xdoctest: +SKIP("no, (never)")\n  >>> 1 / 0\n\n  >>> 1 / 0\n\nB:\n\n{EXAMPLE}',
+    "skip lifted": f">>> # doctest: +SKIP\n>>> 1 / 0\n>>> # xdoctest: -SKIP\n{EXAMPLE}",
+    "skip of a statement": f">>> 1 / 0  # xdoctest: +SKIP\n{EXAMPLE}",
+    "requirement not met": f">>> 1 / 0  # xdoctest: +REQUIRES(module:no.such, env:PATH)\n{EXAMPLE}",
+    "requirement met": f">>> # xdoctest: +REQUIRES(module:torch, env:PATH)\n{EXAMPLE}",
+    "ignored output": ">>> # xdoctest: +IGNORE_WANT('random')\n>>> 1 / (OUT - 2)\n7",
+    "prompt on every line": ">>> if rank():\n>>>     x = [\n>>> 1]\n>>> # or\n>>> else:\n>>>     x = [1]\n>>> x\n[OUT]",
+}
+PAGES = {f"{name}.md": page for name, page in MARKDOWN.items()}
+PAGES |= {f"{name}.rst": page for name, page in RST.items()}
+
+
+@pytest.mark.parametrize("path", PAGES)
+def test_markup(path):
+    assert reports(PAGES[path].replace("OUT", "1"), path=path) == []
+    assert len(reports(PAGES[path].replace("OUT", "2"), path=path)) == 1

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from backends import HUNG_AFTER_S
 
-from globaltensor._launch.cli import main
+from globaltensor.__main__ import main
 from globaltensor._launch.processes import LOOPBACK_ONLY, job_status, loopback_store
 from globaltensor.distributed import launch
 

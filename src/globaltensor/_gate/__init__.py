@@ -1,4 +1,4 @@
 """The doctest gate: find examples, run them on every rank, and judge each rank's output.
 
-Only ``plugin`` knows about pytest.
+Finding, parsing and running work without pytest, as the Sphinx extension uses them too.
 """

@@ -5,35 +5,46 @@ Docstrings are read from the source, since an object's ``__module__`` need not n
 
 import ast
 import codecs
+import io
+import re
+import tokenize
 from collections.abc import Iterator
 from importlib.util import decode_source
 from pathlib import Path
-from typing import NamedTuple
 
 from globaltensor._docstrings import Attachment, attachments
-from globaltensor._gate.parsing import PROMPT, MalformedExampleError, unquoted
+from globaltensor._gate.examples import MalformedExampleError
+from globaltensor._gate.parsing import ANCHOR, Text, may_have_examples
+
+_MARKED = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
 
 
-class Text(NamedTuple):
-    name: str
-    content: str
-    prompt_lines: list[int] | None = None
+def encoding_of(path: Path, data: bytes, configured: str) -> str:
+    """A byte order mark overrides the configured encoding of a page, and is decoded with it."""
+    if path.suffix == ".py":
+        return tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+    return next((name for mark, name in _MARKED.items() if data.startswith(mark)), configured)
 
 
 def read_page(path: Path, encoding: str = "utf-8") -> Text:
-    """Return the whole of a text file. A byte order mark overrides ``encoding``."""
+    """Return the whole of a text file."""
     data = path.read_bytes()
-    if data.startswith(codecs.BOM_UTF8):
-        encoding = "utf-8-sig"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
+    encoding = encoding_of(path, data, encoding)
     try:
-        content = data.decode(encoding, "strict" if b">>>" in data else "replace")
+        content = data.decode(encoding, "strict" if _has_anchor(data) else "replace")
     except UnicodeDecodeError as error:
         problem = f"This line is not {encoding}. Save the file as UTF-8, or set doctest_encoding."
         line = data.count(b"\n", 0, error.start) + 1
         raise MalformedExampleError(str(path), line, problem) from None
-    return Text(path.name, unquoted(content) if path.suffix.lower() == ".md" else content)
+    return as_page(path, content)
+
+
+def as_page(path: Path, content: str) -> Text:
+    return Text(path.name, content.removeprefix("\ufeff"), path.suffix.lower() == ".md")
 
 
 class PythonFile:
@@ -42,7 +53,7 @@ class PythonFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         data = path.read_bytes()
-        source = decode_source(data) if b">>>" in data else ""
+        source = decode_source(data) if _has_anchor(data) else ""
         self._lines = source.split("\n")
         self._tree = ast.parse(source, path)
 
@@ -53,9 +64,9 @@ class PythonFile:
     def docstrings(self) -> list[Text]:
         """Return the ordinary docstrings that have examples."""
         return [
-            Text(name or self._path.stem, content, self._prompt_lines(content, node))
+            Text(name or self._path.stem, content, lines=self._lines_of(content, node))
             for name, node in _docstrings(self._tree, "")
-            if isinstance(content := node.value, str) and PROMPT.search(content)
+            if isinstance(content := node.value, str) and may_have_examples(content)
         ]
 
     def attached(self) -> list[Text]:
@@ -65,7 +76,7 @@ class PythonFile:
         distinct = {
             (attachment.line, attachment.text): attachment
             for attachment in attachments.values()
-            if attachment.path in here and PROMPT.search(attachment.text)
+            if attachment.path in here and may_have_examples(attachment.text)
         }
         calls = [node for node in ast.walk(self._tree) if isinstance(node, ast.Call)]
         literals = list(self._literals())
@@ -73,7 +84,7 @@ class PythonFile:
 
     def _literals(self) -> Iterator[ast.Constant]:
         for node in ast.walk(self._tree):
-            if isinstance(node, ast.Constant) and PROMPT.search(str(node.value)):
+            if isinstance(node, ast.Constant) and may_have_examples(str(node.value)):
                 yield node
 
     def _locate(
@@ -87,18 +98,25 @@ class PythonFile:
         # The text is written in the call, or else it is a constant that the call names.
         equal = [literal for literal in literals if literal.value == text]
         in_call = any(literal in equal for literal in ast.walk(call))
-        return Text(
-            name, text, self._prompt_lines(text, equal[0] if equal and not in_call else call)
-        )
+        node = equal[0] if equal and not in_call else call
+        return Text(name, text, lines=self._lines_of(text, node))
 
-    def _prompt_lines(self, content: str, node: ast.expr) -> list[int]:
-        """Match prompts to lines by counting them, as escapes can add or remove line ends."""
+    def _lines_of(self, content: str, node: ast.expr) -> list[int]:
+        """Lines are counted from the last anchor, as escapes can add or remove line ends."""
         span = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-        written = [line for line in span for _ in range(self._lines[line - 1].count(">>>"))]
-        prompts = [content.count(">>>", 0, match.start()) for match in PROMPT.finditer(content)]
-        if len(written) != content.count(">>>"):  # the text was put together from several places
-            return [node.lineno] * len(prompts)
-        return [written[position] for position in prompts]
+        written = [line for line in span for _ in ANCHOR.finditer(self._lines[line - 1])]
+        counts = [len(ANCHOR.findall(line)) for line in re.split(r"\r\n?|\n", content)]
+        if len(written) != sum(counts):  # the text was put together from several places
+            return [node.lineno] * len(counts)
+        lines = [node.lineno - 1]
+        for count in counts:
+            lines.append(written[0] if count else lines[-1] + 1)
+            del written[:count]
+        return lines[1:]
+
+
+def _has_anchor(data: bytes) -> bool:
+    return bool(ANCHOR.search(data.decode("latin-1")))
 
 
 def _docstrings(node: ast.AST, name: str) -> Iterator[tuple[str, ast.Constant]]:

@@ -1,129 +1,224 @@
-"""From text with prompts to examples that know their line in the file.
+"""From a text to its examples, which are at prompts or in the directives of ``sphinx.ext.doctest``.
 
 The syntax is doctest's. Its parser is not used, as it rewrites tabs, reads a closing Markdown
 fence as output, drops the comments that are our markers, and counts lines from the docstring.
 """
 
-import doctest
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from globaltensor._world.simulated import MOST_RANKS
-
-BACKENDS = ("simulated", "processes")
+from globaltensor._gate.examples import Example, MalformedExampleError, Slot
+from globaltensor._gate.flags import IGNORE_WANT, Flags, for_python, in_comments, read_flags
+from globaltensor._live.notation import continues, has_code, read_marker
 
 # Text from a web page may be indented with no-break spaces. Its examples must not go unseen.
-PROMPT = re.compile(r"^[ \t\xa0]*>>>", re.MULTILINE)
-_FENCE = re.compile(r"\s*(?:(?:[-*+]|\d+[.)])\s+)*(```+|~~~+)[^`]*$")
-_QUOTATION = re.compile(r"(?:^[ \t]*>(?:[ \t].*)?\r?(?:\n|\Z))+", re.MULTILINE)
-_MARKER = re.compile(r"#\s*(ranks|backend)\s*:(.*)\s*")
-_DIRECTIVES = re.compile(r"""#\s*doctest:([^\n'"]*)$""", re.MULTILINE)
+_PROMPT = re.compile(r"[ \t\xa0]*>>>")
+_DIRECTIVE = re.compile(r"([ \t]*)\.\. +(doctest|test(?:code|output|setup|cleanup))::(.*)")
+_OPTION = re.compile(r"\s*:([\w-]+):(?:\s+(.*))?$")
+_QUOTED_CODE = re.compile(r"[ \t]*(\.\. +(code|code-block|sourcecode)::.*|(?!\.\. ).*::)\s*$")
+_FENCE = re.compile(r"^[ \t]*(```|:::+\{|~~~.*\n[ \t]*>>>)", re.MULTILINE)
+# Whatever can begin an example. A text without any has none.
+ANCHOR = re.compile(r">>>|(?:\.\. +|\{)test(?:code|output|setup|cleanup)")
 
 
-class MalformedExampleError(ValueError):
-    """An example cannot be understood, so it cannot be run."""
+class Text(NamedTuple):
+    name: str
+    content: str
+    is_markdown: bool = False
+    lines: Sequence[int] | None = None
+    """The line in the file of each line of the content, unless that is the whole file."""
 
-    def __init__(self, path: str, line: int, problem: str) -> None:
-        super().__init__(f"{path}:{line}: {problem}")
-        self.line = line
+
+class Marker(NamedTuple):
+    value: int | str
 
 
-class Example(NamedTuple):
-    """One statement, and the output that is written below it."""
+class Entry(NamedTuple):
+    example: Example
+    groups: tuple[str, ...]
 
-    line: int
-    source: str
-    expected: str
-    flags_on: int = 0
-    flags_off: int = 0
+
+class Output(NamedTuple):
+    """A ``testoutput`` block. Its example has no source."""
+
+    example: Example
+    groups: tuple[str, ...]
 
 
 @dataclass
-class Transcript:
-    """Examples that run in order and share their variables. A marker starts a new transcript."""
+class _Block:
+    """A directive. Its body is from ``start`` to before ``end``."""
 
-    path: str
-    examples: list[Example] = field(default_factory=list)
-    ranks: int | None = None
-    backend: str | None = None
+    start: int
+    end: int
+    groups: tuple[str, ...] = ("default",)
+    flags: Flags = field(default_factory=Flags)
+    skip_if: tuple[str, ...] = ()
 
 
-def parse(text: str, path: str, prompt_lines: Sequence[int] | None = None) -> list[Transcript]:
-    """Return the transcripts in ``text``.
+def may_have_examples(content: str) -> bool:
+    return bool(re.search(rf"(?m)^[ \t\xa0`~:]*({ANCHOR.pattern})", content))
 
-    ``prompt_lines`` has the line in the file of each prompt, unless ``text`` is the whole file.
-    """
-    transcripts = [Transcript(path)]
-    for count, (index, lines, opens_block) in enumerate(_cut_at_prompts(text)):
-        line = prompt_lines[count] if prompt_lines else index + 1
-        try:
-            example = _example(line, lines)
-            if marker := _MARKER.fullmatch(example.source):
-                if transcripts[-1].examples:
-                    if not opens_block:
+
+def scan(text: Text, path: str) -> list[Marker | Entry | Output]:
+    """Return what ``text`` has, in the order in which it is written."""
+    scanner = _Scanner(text)
+    try:
+        return scanner.scan()
+    except ValueError as error:
+        raise MalformedExampleError(path, scanner.line(scanner.at), str(error)) from None
+
+
+def _lines(text: Text) -> Sequence[str | None]:
+    if not (text.is_markdown or _FENCE.search(text.content)):
+        return re.split(r"\r\n?|\n", text.content)
+    try:
+        from globaltensor._gate.markdown import without_markup
+    except ImportError:
+        raise ValueError("To read Markdown, run: pip install 'globaltensor[gate]'") from None
+    return without_markup(text.content)
+
+
+class _Scanner:
+    def __init__(self, text: Text) -> None:
+        self._text = text
+        self._lines: Sequence[str | None] = ()
+        self._found: list[Marker | Entry | Output] = []
+        self.at = 0
+        self._doctest = _Block(0, 0)
+        # Flags on a prompt of their own hold until this line.
+        self._standing, self._standing_end = Flags(), 0
+        self._quotation_end = 0
+
+    def line(self, at: int) -> int:
+        lines = self._text.lines
+        return at + 1 if lines is None else lines[min(at, len(lines) - 1)]
+
+    def scan(self) -> list[Marker | Entry | Output]:
+        self._lines = _lines(self._text) if ANCHOR.search(self._text.content) else ()
+        while self.at < len(self._lines):
+            line = self._lines[self.at] or ""
+            if _PROMPT.match(line):
+                self._read_prompts()
+            elif (directive := _DIRECTIVE.match(line)) and self.at >= self._quotation_end:
+                self._read_directive(*directive.groups())
+            else:
+                if _QUOTED_CODE.match(line) and not line.strip().startswith("Example"):
+                    end = self._end_of_indented(_depth(line) + 1)
+                    self._quotation_end = max(self._quotation_end, end)
+                self.at += 1
+        return self._found
+
+    def _read_prompts(self) -> None:
+        """Read examples up to an empty line."""
+        block = self._doctest if self.at < self._doctest.end else _Block(0, 0)
+        last: tuple[int, Example] | None = None
+        for start, margin, source, expected in self._cut_at_prompts():
+            flags = in_comments(source)
+            if not has_code(source):
+                if expected:
+                    raise ValueError("A prompt without code cannot have output.")
+                if (marker := read_marker(source)) is not None:
+                    if last:
                         raise ValueError("A marker must be the first line of its block.")
-                    transcripts.append(Transcript(path))
-                _apply_marker(transcripts[-1], marker[1], marker[2].strip())
-            if _has_code(example.source):
-                transcripts[-1].examples.append(example)
-            elif example.expected or example.flags_on or example.flags_off:
-                raise ValueError("A prompt without code can have neither output nor directives.")
-        except ValueError as error:
-            raise MalformedExampleError(path, line, str(error)) from None
-    return [transcript for transcript in transcripts if transcript.examples]
+                    self._found.append(Marker(marker))
+                    self._standing_end = 0
+                elif flags != Flags():
+                    self._standing = self._standing_flags().then(flags)
+                    self._standing_end = self._end_of_indented(_depth(margin))
+                continue
+            slot = Slot(
+                self.line(start), self.line(start) + source.count("\n"), expected.count("\n")
+            )
+            if last and not last[1].expected and continues(last[1].source, source):
+                # xdoctest lets every line of a statement begin with ">>>".
+                self._found.pop()
+                begun = last[1].source + "\n" * (start - last[0] - last[1].source.count("\n"))
+                start, source, flags = last[0], begun + source, in_comments(begun + source)
+            flags = block.flags.then(self._standing_flags()).then(flags)
+            example = Example(
+                self.line(start), source, expected, "prompt", *flags, block.skip_if, slot=slot
+            )
+            self._found.append(Entry(example, block.groups))
+            last = start, example
+
+    def _cut_at_prompts(self) -> Iterator[tuple[int, str, str, str]]:
+        """Yield the position, margin, source and expected output of each example."""
+        while _PROMPT.match(first := self._get(self.at)):
+            margin, end = first.partition(">>>")[0], self.at + 1
+            while self._get(end).strip() and not _PROMPT.match(self._get(end)):
+                end += 1
+            lines = [_without_margin(self._get(at), margin) for at in range(self.at, end)]
+            code = 1 + next((n for n, x in enumerate([*lines[1:], ""]) if x[:3] != "..."))
+            source = "".join(f"{_without_prompt(text)}\n" for text in lines[:code])
+            yield self.at, margin, source, "".join(f"{text}\n" for text in lines[code:])
+            self.at = end
+
+    def _read_directive(self, margin: str, name: Any, argument: str) -> None:
+        anchor, block = self.at, self._read_options(margin, argument)
+        if name == "doctest":
+            self._doctest, self.at = block, block.start
+            return
+        filled = [at for at in range(block.start, block.end) if self._get(at).strip()]
+        start, end = (filled[0], filled[-1] + 1) if filled else (block.start, block.start)
+        lines = [self._get(at) for at in range(start, end)]
+        body = textwrap.dedent("".join(f"{line}\n" for line in lines))
+        indent = min(
+            (x[len(margin) : len(x) - len(x.lstrip())] for x in lines if x.strip()), default="   "
+        )
+        ignored = Flags(on=IGNORE_WANT if name in ("testsetup", "testcleanup") else 0)
+        example = Example(self.line(start), "", "", name, *block.flags.then(ignored), block.skip_if)
+        if name == "testoutput":
+            slot = Slot(self.line(anchor), self.line(start - 1) + 1, end - start, indent)
+            self._found.append(Output(example._replace(expected=body, slot=slot), block.groups))
+        elif body:
+            is_fenced = block.end < len(self._lines) and self._lines[block.end] is None
+            slot = Slot(
+                self.line(anchor), self.line(block.end if is_fenced else end - 1) + 1, 0, indent
+            )
+            self._found.append(Entry(example._replace(source=body, slot=slot), block.groups))
+        self.at = block.end
+
+    def _read_options(self, margin: str, argument: str) -> _Block:
+        start, end = self.at + 1, self._end_of_indented(_depth(margin) + 1)
+        options: dict[str, str] = {}
+        while start < end and (option := _OPTION.match(self._get(start))):
+            options[option[1]], depth, start = option[2] or "", _depth(option[0]), start + 1
+            while start < end and self._get(start).strip() and _depth(self._get(start)) > depth:
+                options[option[1]] += f" {self._get(start).strip()}"
+                start += 1
+        # In MyST a value may be quoted, as a string of YAML.
+        options = {
+            name: re.sub(r"""^(["'])((?:(?!\1).)*)\1$""", r"\2", text.strip())
+            for name, text in options.items()
+        }
+        flags = read_flags(options.get("options", "")).then(
+            for_python(options.get("pyversion", ""))
+        )
+        groups = tuple(name.strip() or "default" for name in argument.split(","))
+        return _Block(
+            start, end, groups, flags, (options["skipif"],) if "skipif" in options else ()
+        )
+
+    def _standing_flags(self) -> Flags:
+        return self._standing if self.at < self._standing_end else Flags()
+
+    def _end_of_indented(self, depth: int) -> int:
+        """Return the first line below the present one that is a fence, or is indented less."""
+        for at in range(self.at + 1, len(self._lines)):
+            if (line := self._lines[at]) is None or (line.strip() and _depth(line) < depth):
+                return at
+        return len(self._lines)
+
+    def _get(self, at: int) -> str:
+        return self._lines[at] or "" if at < len(self._lines) else ""
 
 
-def unquoted(markdown: str) -> str:
-    """Return the text without the marks of those block quotes that hold examples."""
-
-    def unquote(quotation: re.Match[str]) -> str:
-        inner = unquoted(re.sub(r"(?m)^[ \t]*> ?", "", quotation[0]))
-        return inner if PROMPT.search(inner) else quotation[0]
-
-    return _QUOTATION.sub(unquote, markdown)
-
-
-def rank_count(text: str) -> int:
-    """Return the world size that ``text`` spells."""
-    if not text.isdecimal() or not 1 <= int(text) <= MOST_RANKS:
-        raise ValueError(f"The number of ranks must be from 1 to {MOST_RANKS}, not {text!r}.")
-    return int(text)
-
-
-def _cut_at_prompts(text: str) -> Iterator[tuple[int, list[str], bool]]:
-    """Yield each example's position and lines, and whether it is the first of its block."""
-    lines = re.split(r"\r\n?|\n", text)
-    fence, block_start, index = "", 0, 0
-
-    def closes_fence(line: str) -> bool:
-        return bool(fence) and line.strip().startswith(fence) and not line.strip().strip(fence)
-
-    def continues_example(line: str) -> bool:
-        return bool(line.strip()) and not PROMPT.match(line) and not closes_fence(line)
-
-    while index < len(lines):
-        start, index = index, index + 1
-        if PROMPT.match(lines[start]):
-            while index < len(lines) and continues_example(lines[index]):
-                index += 1
-            yield start, lines[start:index], start == block_start
-            continue
-        block_start = index
-        if closes_fence(lines[start]):
-            fence = ""
-        elif not fence and (opening := _FENCE.match(lines[start])):
-            fence = opening[1]
-
-
-def _example(line: int, lines: list[str]) -> Example:
-    margin = lines[0].partition(">>>")[0]
-    lines = [_without_margin(text, margin) for text in lines]
-    end = next((n for n, text in enumerate(lines) if n and not text.startswith("...")), len(lines))
-    source = "".join(f"{_without_prompt(text)}\n" for text in lines[:end])
-    expected = "".join(f"{text}\n" for text in lines[end:])
-    return Example(line, source, expected, *_directives(source))
+def _depth(line: str) -> int:
+    return len(line[: len(line) - len(line.lstrip())].expandtabs())
 
 
 def _without_margin(text: str, margin: str) -> str:
@@ -144,26 +239,3 @@ def _without_prompt(text: str) -> str:
     if text[3:4].strip():
         raise ValueError(f"{text!r} needs a space after {text[:3]!r}.")
     return text[4:]
-
-
-def _directives(source: str) -> tuple[int, int]:
-    flags = {"+": 0, "-": 0}
-    for word in " ".join(_DIRECTIVES.findall(source)).replace(",", " ").split():
-        sign, name = word[0], word[1:]
-        if sign not in flags or name not in doctest.OPTIONFLAGS_BY_NAME:
-            raise ValueError(f"{word!r} is not a doctest directive, such as +ELLIPSIS.")
-        flags[sign] |= doctest.OPTIONFLAGS_BY_NAME[name]
-    return flags["+"], flags["-"]
-
-
-def _apply_marker(transcript: Transcript, name: str, value: str) -> None:
-    if name == "ranks":
-        transcript.ranks = rank_count(value)
-    elif value in BACKENDS:
-        transcript.backend = value
-    else:
-        raise ValueError(f"The backend must be {' or '.join(BACKENDS)}, not {value!r}.")
-
-
-def _has_code(source: str) -> bool:
-    return any(line.strip() and not line.lstrip().startswith("#") for line in source.split("\n"))

@@ -1,123 +1,130 @@
 """Running a transcript, and recording what each example did on each rank."""
 
-import ast
-import contextlib
+import copy
+import doctest
 import io
 import linecache
-import traceback
-from collections.abc import Iterator, Mapping
-from types import CodeType
+import sys
+from bdb import BdbQuit
+from collections import defaultdict
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
-import pytest
-import torch.distributed as dist
-
-from globaltensor._gate.parsing import Example, Transcript
-from globaltensor._world.current import current_world
-from globaltensor._world.rank_state import seed_generators
-from globaltensor._world.simulated import simulate
-
-_DISPLAY = "__display__"
+from globaltensor._gate.examples import Example, Transcript
+from globaltensor._live.audience import Audience, Outcome
+from globaltensor._live.interpreter import Interpreter, Statement
+from globaltensor._world.output import LabelledStream
 
 
-class Outcome(NamedTuple):
+class Observation(NamedTuple):
     """What one example did on one rank."""
 
     rank: int
     position: int
     """The index of the example in its transcript."""
-    printed: str
+    printed: str = ""
     exception: str = ""
-    """The type, message and notes, as at the end of a traceback."""
     stack: str = ""
     cut_short: str = ""
     """Why the example never came to its end."""
-    skipped: str | None = None
-    """The reason, if the example called ``pytest.skip``."""
 
 
-def run_simulated(
-    transcript: Transcript, world_size: int, variables: Mapping[str, Any]
-) -> list[Outcome]:
-    """Run ``transcript`` on simulated ranks, each starting from its own copy of ``variables``."""
+class Recorder(Audience):
+    def __init__(self) -> None:
+        self.observations: list[Observation] = []
+        self._printed: dict[int, list[str]] = defaultdict(list)
+        self._erring_rank = 0
+        self.stderr = LabelledStream(sys.stderr, lambda: self._erring_rank)
 
-    def run_rank() -> list[Outcome]:
-        dist.init_process_group("gloo")
-        return list(run_on_this_rank(transcript, dict(variables)))
+    def write(self, rank: int, text: str, is_error: bool) -> None:
+        if is_error:
+            self._erring_rank = rank
+            self.stderr.write(text)
+        else:
+            self._printed[rank].append(text)
 
-    by_rank = simulate(run_rank, world_size)
-    return [outcome for outcomes in by_rank for outcome in outcomes]
+    def ended(self, outcome: Outcome, position: int) -> bool:
+        printed = "".join(self._printed.pop(outcome.rank, ()))
+        # Expected output cannot show that its last line is unfinished.
+        printed += "\n" if printed and not printed.endswith("\n") else ""
+        self.observations.append(Observation(outcome.rank, position, printed, *outcome[1:]))
+        return False
 
+    def ask(self, rank: int, text: str, is_debugger: bool) -> str:
+        return ""
 
-def run_on_this_rank(transcript: Transcript, namespace: dict[str, Any]) -> Iterator[Outcome]:
-    """Run each example in ``namespace``. Ranks wait for each other only where examples do."""
-
-    def display(value: object) -> None:
-        # Python's own hook keeps `_` among the builtins, which simulated ranks share.
-        if value is not None:
-            print(repr(value))
-            namespace["_"] = value
-
-    namespace[_DISPLAY] = display
-    namespace.setdefault("__name__", "__main__")
-    filename = _register_source(transcript)
-    rank = current_world().rank
-    seed_generators(rank)
-    with contextlib.redirect_stdout(io.StringIO()) as stdout:
-        for position, example in enumerate(transcript.examples):
-            exception = stack = ""
-            try:
-                exec(_compile(example, filename), namespace)
-            except pytest.skip.Exception as skip:
-                yield Outcome(rank, position, "", skipped=skip.msg or "")
-                return
-            except (Exception, SystemExit) as error:
-                exception, stack = _describe(error, filename)
-            yield Outcome(rank, position, _drain(stdout), exception, stack)
+    def leave_debugger(self, rank: int, text: str, quits: bool) -> None:
+        """Nobody reads it."""
 
 
-class _DisplayExpressions(ast.NodeTransformer):
-    """Makes expression statements show their value, as at the interactive prompt."""
+def run_transcript(
+    transcript: Transcript,
+    module: ModuleType | None,
+    variables: Mapping[str, Any],
+    interpreter: Interpreter,
+) -> str | None:
+    """The task of one rank. If an example calls ``pytest.skip``, it returns the reason."""
+    interpreter.namespace.update(vars(module) if module else {})
+    interpreter.namespace.update(_own_copies(variables))
+    _register_sources(transcript)
+    conditions: dict[str, bool] = {}
+    reason, has_stopped = None, False
+    for position, example in enumerate(transcript.examples):
+        if example.flags_on & doctest.SKIP or (has_stopped and example.kind != "testcleanup"):
+            continue
+        filename = _filename(transcript, example)
+        statement = Statement(example.source, filename, example.line, example.kind == "prompt")
+        error = _evaluate_conditions(example, conditions, interpreter)
+        if not error:
+            is_wanted = all(conditions[each] for each in example.only_if)
+            if not is_wanted or any(conditions[each] for each in example.skip_if):
+                continue
+            error = interpreter.execute(statement)
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        if (pytest := sys.modules.get("pytest")) and isinstance(error, pytest.skip.Exception):
+            reason, has_stopped = error.msg or "", True
+            continue
+        interpreter.report(statement, position, error)
+        has_stopped |= isinstance(error, BdbQuit) or bool(error and example.kind == "testsetup")
+    return reason
 
-    def visit(self, node: ast.AST) -> ast.AST:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            return node
-        if isinstance(node, ast.Expr):
-            node.value = ast.Call(ast.Name(_DISPLAY, ast.Load()), [node.value], [])
-            return ast.fix_missing_locations(node)
-        return self.generic_visit(node)
+
+def _own_copies(variables: Mapping[str, Any]) -> dict[str, Any]:
+    copies, memo = {}, {id(module): module for module in list(sys.modules.values())}
+    for name, value in variables.items():
+        attempt = memo.copy()
+        try:
+            copies[name], memo = copy.deepcopy(value, attempt), attempt
+        except Exception:
+            copies[name] = value  # such as an open file or a lock, of which there is only one
+    return copies
 
 
-def _compile(example: Example, filename: str) -> CodeType:
-    tree = ast.parse("\n" * (example.line - 1) + example.source, filename)
-    _DisplayExpressions().visit(tree)
-    return compile(tree, filename, "exec", dont_inherit=True)
+def _evaluate_conditions(
+    example: Example, conditions: dict[str, bool], interpreter: Interpreter
+) -> BaseException | None:
+    """Each is evaluated once, so that a block cannot change its own condition half way."""
+    for text in (*example.skip_if, *example.only_if):
+        if text not in conditions:
+            statement = Statement(f"__skip__ = bool({text}\n)", f"<:skipif: {text}>")
+            if error := interpreter.execute(statement):
+                return error
+            conditions[text] = interpreter.namespace.pop("__skip__")
+    return None
 
 
-def _register_source(transcript: Transcript) -> str:
+def _filename(transcript: Transcript, example: Example) -> str:
+    return f"<doctest {example.path or transcript.path}>"
+
+
+def _register_sources(transcript: Transcript) -> None:
     """Give tracebacks and ``inspect`` the code without prompts, at its real line numbers."""
-    lines: list[str] = []
+    files: dict[str, list[str]] = defaultdict(list)
     for example in transcript.examples:
+        lines, own = files[_filename(transcript, example)], io.StringIO(example.source).readlines()
         lines += ["\n"] * (example.line - 1 - len(lines))
-        lines += io.StringIO(example.source).readlines()
-    filename = f"<doctest {transcript.path}>"
-    linecache.cache[filename] = (0, None, lines, filename)
-    return filename
-
-
-def _describe(error: BaseException, filename: str) -> tuple[str, str]:
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename != filename:
-        frames = frames.tb_next
-    ending = traceback.format_exception_only(error)
-    while ending[0].startswith(" "):  # a SyntaxError begins with its place
-        del ending[0]
-    return "".join(ending), "".join(traceback.format_exception(error.with_traceback(frames)))
-
-
-def _drain(stream: io.StringIO) -> str:
-    text = stream.getvalue()
-    stream.seek(0)
-    stream.truncate()
-    # Expected output cannot show that its last line is unfinished.
-    return text if not text or text.endswith("\n") else f"{text}\n"
+        lines[example.line - 1 : example.line - 1 + len(own)] = own
+    for filename, lines in files.items():
+        linecache.cache[filename] = (0, None, lines, filename)

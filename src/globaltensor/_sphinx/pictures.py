@@ -1,43 +1,29 @@
-"""A Sphinx extension that draws global tensors by running the page's own examples.
-
-Add ``"globaltensor._sphinx.pictures"`` to ``extensions`` in ``conf.py``. Then, below the
-examples that make a tensor::
-
-    .. picture:: x
-
-    .. picture:: x, w, x @ w
-
-    .. picture:: flow.show(model.weight, name="the weight", values=False)
-
-The argument is a Python expression, or several with commas between them, which are drawn side by
-side. A global tensor is drawn under the text of its expression; call ``flow.show`` for another
-name or other options. An expression sees the variables as they are at that point of the page. It
-must not change them or draw random numbers, as the doctest gate does not run it.
-
-The examples run once for each page, on simulated ranks, and as under the gate: a ``# ranks: N``
-marker starts afresh on N ranks, and without one there are ``picture_ranks`` (in ``conf.py``; 2 by
-default). HTML gets inline SVG in a ``div.picture``, and other formats get text. A picture that
-cannot be drawn is a warning, so it fails a build with ``-W``. Docstrings cannot have pictures.
-"""
+"""The ``picture`` directive, which draws global tensors by running the page's own examples."""
 
 import ast
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from docutils import nodes  # type: ignore[import-untyped, unused-ignore]
+from docutils import nodes
 from sphinx import addnodes
 from sphinx.application import Sphinx
+from sphinx.config import Config
 from sphinx.util import logging
 from sphinx.util.docutils import SphinxDirective
 from sphinx.util.typing import ExtensionMetadata
 
-from globaltensor._gate.parsing import Example, MalformedExampleError, Transcript, parse
-from globaltensor._gate.running import run_simulated
+from globaltensor._gate.examples import Example, MalformedExampleError, Transcript, rank_setup
+from globaltensor._gate.finding import read_page
+from globaltensor._gate.grouping import parse
+from globaltensor._gate.running import Recorder, run_transcript
+from globaltensor._live.notation import rank_count
+from globaltensor._live.ranks import RanksLost, SimulatedRanks
 from globaltensor._tools.pictures.picture import Picture, show
 
-_ROW = "display: flex; flex-wrap: wrap; align-items: flex-start; gap: 1em 2em; margin: 1em 0"
+_SKIPPED = "An example above it skips the page."
 _logger = logging.getLogger(__name__)
 
 
@@ -63,6 +49,7 @@ class _PictureDirective(SphinxDirective):
 
 def setup(app: Sphinx) -> ExtensionMetadata:
     app.add_config_value("picture_ranks", 2, "env", types=[int])
+    app.add_config_value("picture_rank_setup", "", "env", types=[str])
     app.add_directive("picture", _PictureDirective)
     app.connect("doctree-read", _draw_page)
     return {"parallel_read_safe": True, "parallel_write_safe": True}
@@ -74,51 +61,63 @@ def _draw_page(app: Sphinx, page: nodes.document) -> None:
         by_file[request.source or ""].append(request)
     for path, requests in by_file.items():
         try:
-            transcripts = parse(Path(path).read_text(app.config.source_encoding), path)
+            transcripts = parse(read_page(Path(path), app.config.source_encoding), path)
         except (OSError, MalformedExampleError) as error:
             for request in requests:
                 _give_up(request, str(error))
             continue
-        for transcript in reversed(transcripts):
-            start = transcript.examples[0].line
-            if own := [request for request in requests if (request.line or 0) > start]:
-                _draw(transcript, own, transcript.ranks or app.config.picture_ranks)
-                requests = requests[: -len(own)]
+        owners = {x.line: at for at, each in enumerate(transcripts) for x in each.checked}
+        by_transcript = defaultdict(list)
         for request in requests:
-            _give_up(request, "There is no example above it.")
+            if above := [line for line in owners if line < (request.line or 0)]:
+                by_transcript[owners[max(above)]].append(request)
+            else:
+                _give_up(request, "There is no example above it.")
+        for at, own in by_transcript.items():
+            try:
+                _draw(transcripts[at], own, app.config)
+            except (RanksLost, ValueError) as error:
+                for request in own:
+                    _give_up(request, str(error))
 
 
-def _draw(transcript: Transcript, requests: list[_Request], world_size: int) -> None:
+def _draw(transcript: Transcript, requests: list[_Request], config: Config) -> None:
     """Run the examples, with one more at the line of each picture."""
     if transcript.backend == "processes":
-        for request in requests:
-            _give_up(request, "Its examples need processes, and pictures use simulated ranks.")
-        return
+        raise ValueError("Its examples need processes, and pictures use simulated ranks.")
     drawn: dict[int, list[Picture]] = {}
 
     def keep(line: int, *named: tuple[str, Any]) -> None:
         drawn[line] = [x if isinstance(x, Picture) else show(x, name=name) for name, x in named]
 
-    examples = [each for each in transcript.examples if each.line < (requests[-1].line or 0)]
+    shown = [each for each in transcript.checked if each.line < (requests[-1].line or 0)]
     for request in requests:
         named = "".join(f", ({text!r}, ({text}))" for text in request["expressions"])
-        examples.append(Example(request.line or 0, f"__picture__({request.line}{named})\n", ""))
-    examples.sort()
-    outcomes = run_simulated(
-        replace(transcript, examples=examples), world_size, {"__picture__": keep}
+        shown.append(Example(request.line or 0, f"__picture__({request.line}{named})\n"))
+    examples = [
+        *rank_setup(config.picture_rank_setup, "picture_rank_setup"),
+        *(each for each in transcript.examples if each.kind == "testsetup"),
+        *sorted(shown, key=lambda each: each.line),
+        *(each for each in transcript.examples if each.kind == "testcleanup"),
+    ]
+    recorder = Recorder()
+    task = partial(
+        run_transcript, replace(transcript, examples=examples), None, {"__picture__": keep}
     )
-    errors = {examples[each.position].line: each.exception for each in outcomes if each.exception}
+    ranks = SimulatedRanks(rank_count(str(transcript.ranks or config.picture_ranks)))
+    ranks.run_afresh(task, recorder)
+    errors = {examples[x.position].line: x.exception for x in recorder.observations if x.exception}
     for request in requests:
-        if request.line in errors:
-            _give_up(request, errors[request.line].strip())
-        else:
-            request.replace_self(_nodes(drawn[request.line or 0]))
+        if (line := request.line or 0) in drawn and line not in errors:
+            request.replace_self(_nodes(drawn[line]))
+        else:  # a picture that never ran is stopped by the last error
+            _give_up(request, errors.get(line, [_SKIPPED, *errors.values()][-1]).strip())
 
 
 def _nodes(pictures: list[Picture]) -> list[nodes.Node]:
     svg = "".join(picture._repr_html_() for picture in pictures)
     text = "\n\n".join(map(str, pictures))
-    html = nodes.raw("", f'<div class="picture" style="{_ROW}">{svg}</div>', format="html")
+    html = nodes.raw("", f'<div class="picture">{svg}</div>', format="html")
     plain = nodes.literal_block(text, text, language="text")
     return [html, addnodes.only("", plain, expr="not html")]
 

@@ -181,10 +181,13 @@ class Mirror:
         made.piece, made.source = deepcopy((self.piece, self.source), memo)
         return made
 
+    def is_stale(self) -> bool:
+        return self._writes_seen != self.source.root().writes
+
     def refresh(self) -> None:
-        if self._writes_seen != (writes := self.source.root().writes):
+        if self.is_stale():
             self.piece.copy_(self.source.copy_as(self.spec.layout, _REFRESH, self.window))
-            self._writes_seen = writes
+            self._writes_seen = self.source.root().writes
 
     def check_writable(self) -> None:
         if self.source.spec.may_overlap:

@@ -9,6 +9,7 @@ from globaltensor._state.wrapper import Wrapper, state_of
 from globaltensor._torch_private import outside_transforms, without_torch_function
 
 _WIDTH = 80
+_STALE = "<not yet fetched since its base was written>"
 _INDENT = " " * len("tensor(")
 
 
@@ -17,9 +18,11 @@ def describe(tensor: torch.Tensor) -> str:
         if not isinstance(tensor, Wrapper):
             return _joined(repr(tensor.detach())[:-1], _autograd_details(tensor))
         state = tensor._state
-        if state.world.is_over:
+        if state.world.is_halted():
             opening = f"tensor(size={state.spec.shape}, piece_of_rank_{state.world.rank}="
-            values = opening + _values(state.piece).removeprefix("tensor(")
+            is_stale = state.mirror is not None and state.mirror.is_stale()
+            piece = _STALE if is_stale else _values(state.piece).removeprefix("tensor(")
+            values = opening + piece
         else:
             values = _values(state_of(tensor).gather(Cause("print")))
         layout = state.spec.layout

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -132,7 +133,7 @@ def parse_layout(placement: Any, sbp: Any, world_size: int) -> Layout:
         raise ValueError(
             f"Every rank of a placement must exist, but {in_short(placement)} has rank {highest} "
             f"and the world size is {world_size}. Use ranks below {world_size}, or start more: "
-            f"globaltensor run -n {highest + 1} script.py"
+            + _way_to_start(highest + 1)
         )
     if len(entries) != (axes := len(grid_shape(placement))):
         raise ValueError(
@@ -158,3 +159,9 @@ def check_split_dims(layout: Layout, shape: Shape) -> None:
                 f"dimension{'s' * (dim > 0)}, but the shape is {tuple(shape)}. "
                 f"Instead, {choice} sbp.broadcast."
             )
+
+
+def _way_to_start(ranks: int) -> str:
+    if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
+        return f"run %load_ext globaltensor, and then %ranks {ranks}"
+    return f"globaltensor repl -n {ranks}, or globaltensor run -n {ranks} script.py"

@@ -23,6 +23,7 @@ import torch
 from globaltensor._torch_private import is_profiling, when_cuda_starts
 from globaltensor._world import current
 from globaltensor._world.copy import choose_gpu
+from globaltensor._world.debuggers import refuse_in_debugger
 from globaltensor._world.errors import (
     FINISHED,
     OutOfStepError,
@@ -86,6 +87,7 @@ class Rank(World):
         self.has_ctrl_c = False
         self._has_gpu = False
         self.baton: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.runs_again: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self.waiting: Wait | None = None
         self.finished = False
 
@@ -110,6 +112,8 @@ class Rank(World):
     def speaking(self, action: object) -> Iterator[None]:
         """Raise unless the calling thread may communicate, and keep the rank's others from it."""
         self.simulation.check_process(self, action)
+        if self.size > 1:
+            refuse_in_debugger(self.rank, action)
         with Unminded(in_turn=False):
             if calling_rank_or_none() is not self:
                 self._refuse(action)
@@ -211,30 +215,30 @@ class RankThread(threading.Thread):
 
 
 class Simulation:
-    """Only the baton's holder changes this object, until the run is aborted."""
+    """Only the baton's holder changes this object, until the run is aborted.
+
+    One that ``lasts`` can run again and again until it is closed. In between, its ranks keep their
+    threads and their state, and the process is the caller's again.
+    """
 
     def __init__(
-        self,
-        fn: Callable[[], Any],
-        size: int,
-        rank_class: type[Rank],
-        variables: Sequence[Variable],
+        self, size: int, rank_class: type[Rank], variables: Sequence[Variable], lasts: bool
     ) -> None:
         self.everyone = tuple(range(size))
         # What ranks have begun and others have yet to join. A deadlock drops all of it.
         self.unmatched: dict[Hashable, Any] = {}
-        self._fn = fn
-        self._callers_state = RankState.capture()
+        self._lasts = lasts
+        self._fn: Callable[[], Any] | None = None
         self.callers_libraries = LibraryState.capture(variables)
-        self._streams = [LabelledStream(s, self._running_rank) for s in (sys.stdout, sys.stderr)]
-        start = self._callers_state.at_start
+        self._streams = [LabelledStream(s, self.running_rank) for s in (sys.stdout, sys.stderr)]
+        start = RankState.capture().at_start
         self._ranks = [
             rank_class(self, at, size, start(at, size, self._streams)) for at in range(size)
         ]
         self._first_surroundings = [self._ranks[0].state[each] for each in SURROUNDINGS]
         self.callers_script = sys.modules["__main__"]
         self._pid = os.getpid()
-        self._runnable = list(self.everyone)
+        self._runnable: list[int] = []
         self._postponed: deque[Callable[[], None]] = deque()
         self._lulls: deque[Awaited] = deque()
         self._only_polling_since: float | None = None
@@ -251,8 +255,15 @@ class Simulation:
         self._aborted = False
         self._over = threading.Event()
 
-    def run(self) -> list[Any]:
-        """Run every rank, supervising from the calling thread."""
+    def run(self, fn: Callable[[], Any]) -> list[Any]:
+        """Call ``fn`` on every rank, supervising from the calling thread."""
+        callers_state = RankState.capture()
+        self.callers_libraries = LibraryState.capture(self.callers_libraries.variables)
+        self._fn, self._runnable, self._ctrl_c = fn, list(self.everyone), None
+        self._over.clear()
+        for rank in self._ranks:
+            rank.finished = rank.has_ctrl_c = rank.is_idle = False
+            rank.runs_again.put(True)
         outer_holder, covered_all_code = current.baton_holder, turn.covers_all_code
         watchdog = Watchdog()
         when_cuda_starts(_choose_gpu_of_calling_rank)
@@ -269,18 +280,18 @@ class Simulation:
             self._abort()
             raise
         finally:
-            self._join_threads()
+            if is_last := not self._lasts or self._aborted or self._failure is not None:
+                self._end_threads()
             turn.take_away()
-            current.baton_holder, self._holder = outer_holder, None
-            self._callers_state.restore()
+            current.baton_holder, self._holder, self._fn = outer_holder, None, None
+            callers_state.restore()
             self.callers_libraries.restore()
             for rank in self._ranks:
-                rank.is_over = True
-                rank.libraries = self.callers_libraries  # the rank's groups refer to the rank
+                rank.is_idle = True
+            if is_last:
+                self._release()
             turn.covers_all_code = covered_all_code
             turn.give_to(outer_holder)
-            self.unmatched.clear()
-            self._shared.clear()
             for stream in self._streams:
                 stream.finish()
         # Global tensors refer to their rank, so keeping these would make reference cycles.
@@ -290,6 +301,22 @@ class Simulation:
         if len(self._exits) == len(self.everyone):  # as after --help
             raise self._exits[0]
         return [results.get(rank) for rank in self.everyone]
+
+    def close(self) -> None:
+        """End the ranks. Their tensors can then only be looked at."""
+        self._end_threads()
+        self._release()
+        turn.give_to(turn.owner)  # a thread that waits for the turn of its rank is free now
+
+    @property
+    def is_closed(self) -> bool:
+        return self._ranks[0].is_over
+
+    def running_rank(self) -> int | None:
+        """Return the rank of this simulation on whose behalf the calling code runs."""
+        own = rank_of_thread()
+        rank = own if own and own.simulation is self else self._holder
+        return rank.rank if rank else None
 
     def shared(self, make: Callable[[], Result]) -> Result:
         """Return the one ``make()`` of this simulation."""
@@ -330,7 +357,7 @@ class Simulation:
                 rank.finished = True
             if status:
                 self._fail(rank, SystemExit(status))
-            rank.thread = None  # nobody can join it
+            rank.thread, self._lasts = None, False  # nobody can join it
             self._retire(rank)
         else:
             refusal = RuntimeError(
@@ -384,11 +411,6 @@ class Simulation:
         if os.getpid() != self._pid and rank.size > 1:
             raise child_cannot_communicate(rank.rank, action)
 
-    def _running_rank(self) -> int | None:
-        own = rank_of_thread()
-        rank = own if own and own.simulation is self else self._holder
-        return rank.rank if rank else None
-
     def _pass_on(self, ctrl_c: KeyboardInterrupt) -> None:
         """Give each rank a KeyboardInterrupt in its turn, and wait while they handle it."""
         with self._striking:
@@ -405,8 +427,8 @@ class Simulation:
                 struck, give_up_at = place, time.monotonic() + _HEED_CTRL_C_WITHIN_S
             elif place != struck:
                 struck = None
-            elif time.monotonic() > give_up_at:  # it is in a call that cannot be interrupted
-                raise ctrl_c
+            elif time.monotonic() > give_up_at and not self._lasts:
+                raise ctrl_c  # it is in a call that cannot be interrupted
             self._check_progress(watchdog)
 
     def _strike(self, rank: Rank) -> bool:
@@ -476,25 +498,30 @@ class Simulation:
         # Backward for a GPU would run on one thread for all ranks, which the first to wait blocks.
         torch.autograd.set_multithreading_enabled(False)
         with contextlib.suppress(Stopped):  # an abort may strike anywhere
+            while rank.runs_again.get():
+                self._run_once(rank)
+
+    def _run_once(self, rank: Rank) -> None:
+        try:
             try:
-                try:
-                    self._await_baton(rank)
-                    self.heed(rank)
-                    self._results[rank.rank] = self._fn()
-                finally:
-                    if os.getpid() != self._pid:
-                        _end_forked_child(sys.exception())
-                    with self._striking:
-                        rank.finished = True
-            except Stopped:
-                pass
-            except BaseException as error:
-                if isinstance(error, SystemExit) and error.code in (0, None):
-                    self._exits.append(SystemExit(error.code))
-                elif not (isinstance(error, KeyboardInterrupt) and self._ctrl_c):
-                    self._fail(rank, error)
-            rank.finished = True
-            self._retire(rank)
+                self._await_baton(rank)
+                self.heed(rank)
+                assert self._fn is not None
+                self._results[rank.rank] = self._fn()
+            finally:
+                if os.getpid() != self._pid:
+                    _end_forked_child(sys.exception())
+                with self._striking:
+                    rank.finished = True
+        except Stopped:
+            pass
+        except BaseException as error:
+            if isinstance(error, SystemExit) and error.code in (0, None):
+                self._exits.append(SystemExit(error.code))
+            elif not (isinstance(error, KeyboardInterrupt) and self._ctrl_c):
+                self._fail(rank, error)
+        rank.finished = True
+        self._retire(rank)
 
     def _retire(self, rank: Rank) -> None:
         self.check_asleep(rank)
@@ -543,7 +570,16 @@ class Simulation:
             rank.baton.put(None)
         self._over.set()
 
-    def _join_threads(self) -> None:
+    def _release(self) -> None:
+        for rank in self._ranks:
+            rank.is_over = True
+            rank.libraries = self.callers_libraries  # the rank's groups refer to the rank
+        self.unmatched.clear()
+        self._shared.clear()
+
+    def _end_threads(self) -> None:
+        for rank in self._ranks:
+            rank.runs_again.put(False)
         # A rank inside a long system call stops when that returns; the caller need not wait.
         deadline = time.monotonic() + _UNWIND_GRACE_S
         for rank in self._ranks:

@@ -41,7 +41,7 @@ class Waiting(NamedTuple):
 
 def is_users(frame: FrameType) -> bool:
     """Return whether a frame runs code that is not this package's, torch's or Python's."""
-    return _is_users_file(frame.f_code.co_filename)
+    return is_users_file(frame.f_code.co_filename)
 
 
 def is_programs(frame: FrameType) -> bool:
@@ -50,10 +50,10 @@ def is_programs(frame: FrameType) -> bool:
 
 
 def is_programs_file(path: str) -> bool:
-    return _is_users_file(path) and "site-packages" not in path and "dist-packages" not in path
+    return is_users_file(path) and "site-packages" not in path and "dist-packages" not in path
 
 
-def _is_users_file(path: str) -> bool:
+def is_users_file(path: str) -> bool:
     is_python = path.startswith(_PYTHON_CODE) and "site-packages" not in path
     is_python |= path.endswith("typing_extensions.py")  # it wraps torch's deprecated functions
     return not is_python and not path.startswith(_OUR_CODE)

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
+from globaltensor._world.debuggers import is_in_debugger
+
 Note = TypeVar("Note")
 Collective = Literal["all-reduce", "reduce-scatter", "all-gather", "all-to-all"]
 
@@ -46,8 +48,14 @@ class World(ABC):
         self.serial = 0
         # True for a simulated rank whose run has returned. Its tensors can only be looked at.
         self.is_over = False
+        # True for a simulated rank that waits for the next statement of a prompt or a notebook.
+        self.is_idle = False
         # The tools that are watching this rank's work.
         self.observers: tuple[Any, ...] = ()
+
+    def is_halted(self) -> bool:
+        """Return whether the program stands still, so that no other rank would answer this one."""
+        return self.is_over or self.is_idle or is_in_debugger()
 
     @abstractmethod
     def transfer(

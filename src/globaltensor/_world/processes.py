@@ -21,6 +21,7 @@ from globaltensor._world import background
 from globaltensor._world.buffers import StandIns, pack, unpack
 from globaltensor._world.carriers import SUMMABLE, Carriers
 from globaltensor._world.copy import choose_gpu
+from globaltensor._world.debuggers import refuse_in_debugger
 from globaltensor._world.errors import FINISHED, child_cannot_communicate
 from globaltensor._world.interface import (
     Collective,
@@ -126,6 +127,7 @@ class ProcessWorld(World):
     ) -> AbstractContextManager[Met]:
         if os.getpid() != self._pid:
             raise child_cannot_communicate(self.rank, intent)
+        refuse_in_debugger(self.rank, intent)
         return self._lockstep.meet(intent, members, note, enclosures)
 
     def _carry(self, job: Callable[[], None], partners: Iterable[int], staged: StandIns) -> None:

@@ -4,7 +4,8 @@ import operator
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
@@ -45,6 +46,18 @@ def simulate(fn: Callable[[], Result], world_size: int = 2) -> list[Result]:
         raise TypeError(f"world_size must be an integer, not {world_size!r}.")
     if not 1 <= world_size <= MOST_RANKS:
         raise ValueError(f"A simulation has 1 to {MOST_RANKS} ranks, not {world_size}.")
+    with room_for_ranks():
+        simulation = new_simulation(operator.index(world_size), lasts=False)
+        return simulation.run(partial(distributed.run_as_rank, fn))
+
+
+def new_simulation(size: int, lasts: bool) -> Simulation:
+    return Simulation(size, _SimulatedRank, _VARIABLES, lasts)
+
+
+@contextmanager
+def room_for_ranks() -> Iterator[None]:
+    """A simulation is made and run in this block."""
     with Patches() as patches:
         if not isinstance(threading.current_thread(), RankThread):
             if not _outermost.acquire(blocking=False):
@@ -56,8 +69,7 @@ def simulate(fn: Callable[[], Result], world_size: int = 2) -> list[Result]:
             for each in _STAND_INS:
                 each.apply(patches)
         patches.callback(distributed.register_groups)
-        program = partial(distributed.run_as_rank, fn)
-        return Simulation(program, operator.index(world_size), _SimulatedRank, _VARIABLES).run()
+        yield
 
 
 @dataclass(eq=False)

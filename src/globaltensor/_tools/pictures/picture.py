@@ -51,7 +51,7 @@ def show(x: torch.Tensor, *, name: str = "", values: bool | None = None) -> Pict
         )
     if not isinstance(name, str):
         raise TypeError(f"The name of a picture must be a str, not {type(name).__name__}.")
-    state = x._state if x._state.world.is_over else state_of(x)
+    state = x._state if x._state.world.is_halted() else state_of(x)
     shape, layout = state.spec.shape, state.spec.layout
     obstacle = _why_no_values(state)
     if values and obstacle:
@@ -68,6 +68,8 @@ def _why_no_values(state: State) -> str:
         return 'the tensor is on a "meta" placement. Leave out values=True'
     if state.world.is_over:
         return "the other ranks have finished. Call show inside simulate, and return the picture"
+    if state.world.is_halted():
+        return "this rank is stopped, and the others cannot answer it. Leave out values=True"
     return ""
 
 

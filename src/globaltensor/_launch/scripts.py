@@ -1,12 +1,9 @@
-"""The ``globaltensor`` command."""
+"""``globaltensor run``: a script on each of several ranks."""
 
-import argparse
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
@@ -14,60 +11,12 @@ from globaltensor._launch.ending import ending_as_a_process, own_exit_handlers
 from globaltensor._launch.processes import end_with_launcher, run_ranks
 from globaltensor._world.current import current_world
 from globaltensor._world.rank_state import seed_generators
-from globaltensor._world.simulated import MOST_RANKS, simulate
-
-_INTERRUPTED = 130
+from globaltensor._world.simulated import simulate
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command line and return the exit status."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    options = _parser().parse_args(arguments)
-    if arguments[: len(arguments) - len(options.args)][-2:] == [options.script, "--"]:
-        options.args.insert(0, "--")  # argparse drops it, but it is the script's
-    try:
-        return _BACKENDS[options.backend]([options.script, *options.args], options.ranks)
-    except KeyboardInterrupt:
-        print("globaltensor: interrupted; every rank was stopped", file=sys.stderr)
-        return _INTERRUPTED
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="globaltensor", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=version("globaltensor"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "run a script once on each of several ranks"
-    run = commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
-    run.add_argument(
-        "-n",
-        dest="ranks",
-        type=_rank_count,
-        default=2,
-        metavar="N",
-        help=f"the number of ranks, from 1 to {MOST_RANKS} (default: 2)",
-    )
-    run.add_argument(
-        "--backend",
-        choices=_BACKENDS,
-        default="simulated",
-        help="ranks that take turns in this process (the default), or one local process each",
-    )
-    run.add_argument("script", type=_script, help="the Python file to run")
-    args = run.add_argument("args", nargs=argparse.REMAINDER, help="arguments for the script")
-    args.required = False
-    return parser
-
-
-def _rank_count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= MOST_RANKS:
-        raise argparse.ArgumentTypeError(f"expected 1 to {MOST_RANKS} ranks, not {text!r}")
-    return int(text)
-
-
-def _script(text: str) -> str:
-    if not Path(text).is_file():
-        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
-    return text
+def run_script(argv: list[str], ranks: int, backend: str) -> int:
+    """Return the exit status."""
+    return (_run_simulated if backend == "simulated" else _run_processes)(argv, ranks)
 
 
 def _run_simulated(argv: list[str], ranks: int) -> int:
@@ -87,9 +36,6 @@ def _run_processes(argv: list[str], ranks: int) -> int:
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
     return run_ranks([sys.executable, "-P", "-m", __name__, *argv], ranks)
-
-
-_BACKENDS = {"simulated": _run_simulated, "processes": _run_processes}
 
 
 def _be_one_rank(path: Path, argv: list[str]) -> None:

@@ -1,18 +1,17 @@
 """The ``answer`` directive, whose content is folded until the reader opens it."""
 
 from docutils import nodes
+from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
+from sphinx.util.typing import ExtensionMetadata
 
-_OPENING = (
-    '<details class="answer" style="margin: 1em 0">'
-    '<summary style="cursor: pointer; font-weight: 600">Answer</summary>'
-)
+_OPENING = '<details class="answer"><summary>Answer</summary>'
 
 
 class Answer(SphinxDirective):
     has_content = True
 
-    def run(self):
+    def run(self) -> list[nodes.Node]:
         self.assert_has_content()
         return [
             nodes.raw("", _OPENING, format="html"),
@@ -21,6 +20,6 @@ class Answer(SphinxDirective):
         ]
 
 
-def setup(app):
+def setup(app: Sphinx) -> ExtensionMetadata:
     app.add_directive("answer", Answer)
-    return {"parallel_read_safe": True}
+    return {"parallel_read_safe": True, "parallel_write_safe": True}

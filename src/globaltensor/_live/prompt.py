@@ -1,0 +1,145 @@
+"""``globaltensor repl``: each statement that is typed runs on every rank."""
+
+import contextlib
+import linecache
+import math
+import re
+import sys
+from functools import partial
+from typing import Any
+
+from globaltensor._live.console import HOLD_S, Console
+from globaltensor._live.interpreter import Interpreter, Statement
+from globaltensor._live.keyboard import Keyboard, line_editing
+from globaltensor._live.notation import continues, has_code, is_unfinished, read_marker
+from globaltensor._live.pool import ranks_of
+from globaltensor._live.ranks import AFRESH, RanksLost, Task
+
+_PASTED_PROMPT = re.compile(r"[ \t\xa0]*(>>>|\.\.\.)(?: |$|(?=\t))")
+
+
+class Prompt:
+    def __init__(self, size: int, backend: str) -> None:
+        self._backend, self._ranks = backend, ranks_of(size, backend)
+        self._keyboard = Keyboard()
+        self._source, self._count = "", 0
+        self._is_in_example = self._has_output = False
+
+    def interact(self) -> None:
+        """Run statements until the input ends, or until all ranks raise ``SystemExit``."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self._ranks.close())
+            if self._keyboard.is_terminal:
+                self._greet()
+                stack.enter_context(line_editing(self._complete))
+            while True:
+                try:
+                    is_pasted = self._keyboard.has_more or not self._keyboard.is_terminal
+                    if not (line := self._keyboard.read("... " if self._source else ">>> ")):
+                        return self._run_source()
+                    self._take(line.rstrip("\r\n"), is_pasted)
+                except KeyboardInterrupt:
+                    self._source = ""
+                    print("\nKeyboardInterrupt", flush=True)
+
+    def _greet(self) -> None:
+        size = self._ranks.size
+        print(f"Each statement runs on {size} rank{'s' * (size > 1)} ({self._backend}).", end=" ")
+        print("Ctrl-D leaves.")
+
+    def _take(self, line: str, is_pasted: bool) -> None:
+        """Take off the prompt of a pasted example, and drop the output that is pasted with it."""
+        prompt = _PASTED_PROMPT.match(line)
+        if prompt and prompt[1] == ">>>":
+            self._is_in_example = True
+            return self._add(line[prompt.end() :])
+        if prompt and self._is_in_example and (self._source or not self._has_output):
+            return self._add(line[prompt.end() :], is_continued=True)
+        if self._is_in_example and is_pasted and not is_unfinished(f"{self._source}\n"):
+            self._run_source()
+            if self._has_output and line.strip():
+                return None
+        self._is_in_example = False
+        return self._add(line)
+
+    def _add(self, line: str, is_continued: bool = False) -> None:
+        """Unlike Python's prompt, this needs no empty line between a pasted block and the next."""
+        begun = f"{self._source.rstrip()}\n"
+        if line.strip() and not is_continued and not continues(begun, line):
+            self._run_source()
+        self._has_output = False
+        if not self._source and not has_code(line):
+            return self._obey_marker(line.strip())
+        self._source += f"{line}\n"
+        is_gap_in_paste = not line.strip() and self._keyboard.has_more
+        if not is_gap_in_paste and not is_unfinished(
+            self._source if line.strip() else begun + "\n"
+        ):
+            self._run_source()
+        return None
+
+    def _obey_marker(self, comment: str) -> None:
+        try:
+            if (marker := read_marker(comment)) is None:
+                return
+            backend = marker if isinstance(marker, str) else self._backend
+            ranks = ranks_of(marker if isinstance(marker, int) else self._ranks.size, backend)
+        except ValueError as error:
+            print(error, file=sys.stderr)
+            return
+        self._ranks.close()
+        self._backend, self._ranks = backend, ranks
+        if self._keyboard.is_terminal:
+            self._greet()
+
+    def _run_source(self) -> None:
+        if not self._source:
+            return
+        self._count += 1
+        statement, self._source = Statement(self._source, f"<stdin-{self._count}>"), ""
+        self._has_output = True
+        # What a pipe gets must not depend on the speed of the machine.
+        hold = HOLD_S if self._keyboard.is_terminal else math.inf
+        console = Console(self._ranks.size, self._keyboard.answer, hold)
+        with console.listening():
+            exits = self._run(partial(_execute, statement), console)
+            if exits and all(exits):
+                raise exits[0]
+            console.write_tracebacks()
+        self._has_output = console.has_spoken
+
+    def _complete(self, text: str) -> list[str]:
+        unheard = Console(self._ranks.size, self._keyboard.answer)
+        return next(iter(self._run(partial(_completions, text), unheard)), [])
+
+    def _run(self, task: Task[Any], console: Console) -> list[Any]:
+        try:
+            return self._ranks.run(task, console)
+        except RanksLost as loss:
+            print(loss.in_full(), file=sys.stderr)
+            return []
+        finally:
+            if not self._ranks.are_up:
+                print(AFRESH, file=sys.stderr)
+
+
+def _execute(statement: Statement, interpreter: Interpreter) -> SystemExit | None:
+    if "" not in sys.path:
+        sys.path.insert(0, "")
+    lines = str(statement.code).splitlines(keepends=True)
+    linecache.cache[statement.filename] = (0, None, lines, statement.filename)
+    error = interpreter.execute(statement)
+    interpreter.report(statement, 0, error)
+    if isinstance(error, SystemExit):
+        return SystemExit(error.code if isinstance(error.code, int | None) else str(error.code))
+    return None
+
+
+def _completions(text: str, interpreter: Interpreter) -> list[str]:
+    from rlcompleter import Completer  # importing it changes how `input` works
+
+    completer = Completer(interpreter.namespace)
+    # Every rank looks, as an attribute may be computed. That can fail in any way.
+    with contextlib.suppress(Exception):
+        return completer.attr_matches(text) if "." in text else completer.global_matches(text)
+    return []
