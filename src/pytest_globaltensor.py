@@ -42,12 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    try:
-        is_on = config.getoption("doctest_ranks") is not None
-        is_on |= config.getini("doctest_ranks") is not None
-    except (TypeError, ValueError) as error:
-        raise pytest.UsageError(f"doctest_ranks must be an integer: {error}") from None
-    if is_on:
+    if config.getoption("doctest_ranks") is not None or config.getini("doctest_ranks") is not None:
         from globaltensor._gate.plugin import Gate
 
         config.pluginmanager.register(Gate(config), "globaltensor-gate")

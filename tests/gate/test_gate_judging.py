@@ -293,13 +293,15 @@ RST = {
     **sphinx_pages(directive),
     "quoted directive": directive("code-block:: rst", directive("testcode::", "1 / 0")) + EXAMPLE,
     "groups without blocks": ">>> x = 1\n\n" + directive("doctest:: a", ">>> x\nOUT"),
-    "skip of a section": f'A::\n\n  >>> # xdoctest: +SKIP("no, (never)")\n  >>> 1 / 0\n\n  >>> 1 / 0\n\nB:\n\n{EXAMPLE}',
+    "skip of a section": f'A::\n\n  >>> # xdoctest: +SKIP("no, (never)")\n  >>> 1 / 0\n\n'
+    f"  >>> 1 / 0\n\nB:\n\n{EXAMPLE}",
     "skip lifted": f">>> # doctest: +SKIP\n>>> 1 / 0\n>>> # xdoctest: -SKIP\n{EXAMPLE}",
     "skip of a statement": f">>> 1 / 0  # xdoctest: +SKIP\n{EXAMPLE}",
     "requirement not met": f">>> 1 / 0  # xdoctest: +REQUIRES(module:no.such, env:PATH)\n{EXAMPLE}",
     "requirement met": f">>> # xdoctest: +REQUIRES(module:torch, env:PATH)\n{EXAMPLE}",
     "ignored output": ">>> # xdoctest: +IGNORE_WANT('random')\n>>> 1 / (OUT - 2)\n7",
-    "prompt on every line": ">>> if rank():\n>>>     x = [\n>>> 1]\n>>> # or\n>>> else:\n>>>     x = [1]\n>>> x\n[OUT]",
+    "prompt on every line": ">>> if rank():\n>>>     x = [\n>>> 1]\n"
+    ">>> # or\n>>> else:\n>>>     x = [1]\n>>> x\n[OUT]",
 }
 PAGES = {f"{name}.md": page for name, page in MARKDOWN.items()}
 PAGES |= {f"{name}.rst": page for name, page in RST.items()}

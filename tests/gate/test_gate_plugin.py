@@ -239,6 +239,12 @@ def test_module_that_cannot_be_imported(pytester):
         ("--doctest-ranks=1025", "*from 1 to 1024, not '1025'*"),
         ("--doctest-ranks docs", "*from 1 to 1024, not 'docs'*"),
         ("--doctest-ranks=2 --doctest-backend=mpi", "*invalid choice*simulated*processes*"),
+        ("--doctest-accept", "*needs --doctest-ranks*"),
+        ("-o doctest_ranks=two", "*int*'two'*"),
+        ("-o doctest_ranks=0", "*doctest_ranks: *from 1 to 1024*"),
+        ("-o doctest_ranks=2 -o doctest_backend=mpi", "*doctest_backend: *not 'mpi'*"),
+        ("-o doctest_ranks=2 -o doctest_rank_setup=1+", "*doctest_rank_setup:1: invalid syntax*"),
+        ("-o doctest_ranks=2 -o doctest_rank_paths=absent", "*there is no *absent*"),
         ("--doctest-backend=processes", "*needs --doctest-ranks*"),
         ("--doctest-ranks=2 --doctest-timeout=nan", "*--doctest-timeout must be above 0*"),
         ("--doctest-ranks=2 -o doctest_optionflags=DOTS", "*no flag 'DOTS'*"),
@@ -263,3 +269,50 @@ def test_example_indented_with_no_break_spaces_is_run(pytester):
 def test_examples_in_markdown_quotes_and_lists_run(pytester, page):
     pytester.makefile(".md", right=page.format(1), wrong=page.format(2))
     pytester.runpytest("--doctest-ranks=2").assert_outcomes(passed=1, failed=1)
+
+
+def test_configuration_file_turns_the_gate_on_for_some_paths(pytester):
+    pytester.makepyprojecttoml('''
+        [tool.pytest]
+        addopts = ["--doctest-modules"]
+        doctest_ranks = 3
+        doctest_rank_paths = ["on_ranks.py", "docs"]
+        doctest_rank_setup = """
+            import os
+            if True:
+                size = int(os.environ["WORLD_SIZE"])
+        """
+    ''')
+    once = '"""\n>>> runs.append(1); runs, "size" in dir()\n([1], False)\n"""\nruns = []'
+    pytester.makepyfile(on_ranks='"""\n>>> size\n3\n"""', ordinary=once)
+    pytester.makefile(".md", **{"docs/page": ">>> size\n3", "elsewhere": ">>> 1\n2"})
+    pytester.runpytest().assert_outcomes(passed=3)
+    pytester.runpytest("--doctest-ranks=2").assert_outcomes(passed=1, failed=2)
+
+
+def test_failing_setup_is_named_and_ends_the_test(pytester):
+    pytester.makefile(".rst", page=">>> 1\n2")
+    result = gate(pytester, "-o", "doctest_rank_setup=1 / 0", "--doctest-continue-on-failure")
+    assert failures(result) == ["doctest_rank_setup:1"]
+
+
+def test_each_rank_has_its_own_copy_of_the_namespace(pytester):
+    pytester.makeconftest("""
+        import math, threading, pytest
+
+        @pytest.fixture(autouse=True)
+        def names(doctest_namespace):
+            seen = []
+            doctest_namespace.update(seen=seen, both=[seen, math], lock=threading.Lock())
+    """)
+    pytester.makefile(".rst", page=">>> seen.append(1)\n>>> both[0], lock.locked()\n([1], False)")
+    gate(pytester).assert_outcomes(passed=1)
+
+
+def test_blocks_in_docstrings_have_their_real_lines(pytester):
+    source = 'def f():\n    """\\\n    Text.\n\n    .. testcode::\n\n        print(1)\n    """'
+    pytester.makepyfile(blocks=source, fenced='"""\n```python\n>>> 1\n1\n```\n"""')
+    pytester.makefile(".rst", left_out=".. doctest::\n   :skipif: True\n\n   >>> 1")
+    result = gate(pytester)
+    result.assert_outcomes(failed=1, passed=1, skipped=1)
+    assert failures(result) == ["blocks.py:7"]

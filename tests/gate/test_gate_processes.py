@@ -16,6 +16,7 @@ PRELUDE = """\
 """
 ALL_REDUCE = ">>> x = torch.tensor(rank + 1)\n>>> dist.all_reduce(x)\n>>> x\ntensor(3)\n"
 DEADLOCK = ">>> if rank == 1: current_world().share(Intent('wait'), None)\n"
+SKIP = ">>> import pytest\n>>> pytest.importorskip('no_such_module')\n>>> 1\n2\n"
 
 
 def run(pytester, *arguments, **pages):
@@ -32,7 +33,7 @@ def count_ended_processes(pytester):
     return len(pids)
 
 
-def test_one_pool_runs_every_test_that_passes(pytester):
+def test_one_pool_runs_every_test_that_passes_or_only_differs(pytester):
     pytester.makeconftest("""
         import math
         import pytest
@@ -58,8 +59,11 @@ def test_one_pool_runs_every_test_that_passes(pytester):
         i_warnings=">>> import warnings\n>>> warnings.warn('x')\n"
         "Traceback (most recent call last):\nUserWarning: x",
         j_simulation=">>> flow.simulate(flow.env.get_rank, 3)\n[0, 1, 2]",
+        k_differs=f">>> rank\n0\n>>> import time; time.sleep(1.5 * rank)\n{ALL_REDUCE}",
+        l_skips=SKIP,
+        m_plain=ALL_REDUCE,
     )
-    result.assert_outcomes(passed=11)
+    result.assert_outcomes(passed=12, failed=1, skipped=1)
     assert count_ended_processes(pytester) == 2
 
 
@@ -127,7 +131,58 @@ def test_what_processes_cannot_do_is_refused(pytester):
     assert count_ended_processes(pytester) == 0
 
 
+def test_an_example_on_simulated_ranks_may_skip_itself(pytester):
+    run(pytester, "--doctest-backend=simulated", page=SKIP).assert_outcomes(skipped=1)
+
+
 @pytest.mark.parametrize("backend", ["simulated", "processes"])
-def test_an_example_may_skip_itself(pytester, backend):
-    page = ">>> import pytest\n>>> pytest.importorskip('no_such_module')\n>>> 1\n2\n"
-    run(pytester, f"--doctest-backend={backend}", page=page).assert_outcomes(skipped=1)
+def test_debugger_stops_in_the_example(pytester, monkeypatch, backend):
+    split = ">>> x = flow.arange(4, placement=flow.placement.all('cpu'), sbp=flow.sbp.split(0))\n"
+    pytester.makefile(
+        ".rst",
+        a_break=f"{PRELUDE}{split}>>> if rank: breakpoint()\n>>> x.tolist()\n[0, 1, 2, 3]",
+        b_differs=f"{PRELUDE}>>> y = 40 + rank\n>>> y\n40\n>>> y = 0",
+        c_raises=f"{PRELUDE}>>> def f(own): return 1 / own\n>>> _ = f(rank)",
+        d_never=f"{PRELUDE}>>> 1",
+    )
+    typed = ["p x", "p flow.show(x)", "c", "p 'y is', y", "list", "c", "p 'own is', own", "q"]
+    monkeypatch.setattr("builtins.input", lambda prompt: print(prompt) or typed.pop(0))
+    result = run(pytester, "--pdb", f"--doctest-backend={backend}", empty="")
+    result.stdout.fnmatch_lines(
+        [
+            "*<doctest a_break.rst>(7)<module>()*",
+            "(Pdb rank 1)*",
+            "tensor(size=(4,), piece_of_rank_1=?2, 3?,*",
+            "*rank 0*rank 1*",
+            "b_differs.rst:7: failed on rank 1 of 2",
+            "('y is', 41)",
+            "*7 *->\ty",
+            "*<doctest c_raises.rst>(6)f()",
+            "(Pdb rank 0)*",
+            "('own is', 0)",
+            "*Quitting debugger*",
+        ]
+    )
+    result.assert_outcomes(passed=1, failed=1)
+
+
+def test_coverage_counts_the_lines_of_processes(pytester):
+    pytester.makepyfile(
+        measured='''
+        def parity(rank):
+            """
+            >>> import os; parity(int(os.environ["RANK"]))
+            [rank 0] 'even'
+            [rank 1] 'odd'
+            """
+            if rank % 2:
+                return "odd"
+            return "even"
+
+        def unused():
+            return 0
+        '''
+    )
+    pytester.makeini("[pytest]\ndoctest_ranks = 2\ndoctest_backend = processes")
+    result = pytester.runpytest("--cov=measured", "--cov-branch", "--cov-report=term-missing")
+    result.stdout.re_match_lines([r"measured\.py +6 +1 +2 +0 +88% +12$"])

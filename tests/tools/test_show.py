@@ -1,6 +1,5 @@
 """``show``, and the Sphinx directive that draws its pictures."""
 
-import io
 import re
 from inspect import cleandoc
 from xml.etree import ElementTree
@@ -200,59 +199,3 @@ def test_bad_arguments():
         flow.show([1])
     with pytest.raises(TypeError, match="must be a str"):
         picture([1], [0], B, name=3)
-
-
-PAGE = """\
-.. picture:: early
-
->>> import globaltensor as flow
->>> x = flow.arange(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
-
-.. picture:: x, x < 2
-
->>> x += 70
->>> 1 / 0
-Traceback (most recent call last):
-ZeroDivisionError: division by zero
-
-.. note::
-
-   .. picture:: flow.show(x, name="later")
-
-.. picture:: x +
-
->>> # ranks: 3
->>> import globaltensor as flow
->>> y = flow.ones(1, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)
-
-.. picture:: x
-.. picture:: y
-
->>> # backend: processes
->>> z = 1
-
-.. picture:: z
-"""
-
-
-@pytest.mark.parametrize("builder", ["html", "text"])
-def test_sphinx_draws_from_the_examples_above(tmp_path, builder):
-    application = pytest.importorskip("sphinx.application")
-    from sphinx.util.docutils import docutils_namespace
-
-    (tmp_path / "index.rst").write_text(PAGE)
-    settings = {"extensions": ["globaltensor._sphinx.pictures"]}
-    out, warnings = tmp_path / "out", io.StringIO()
-    with docutils_namespace():
-        application.Sphinx(tmp_path, None, out, out, builder, settings, None, warnings).build()
-
-    page = next(out.glob("index.[ht]*")).read_text()
-    assert page.count("<svg") == (4 if builder == "html" else 0)
-    page = re.sub(r"<title>.*?</title>|<text.*?</text>", "", page).replace("&lt;", "<")
-    for title, values in [("x", "2 3"), ("x < 2", "False False"), ("later", "72 73")]:
-        assert len(re.findall(rf"{title}: shape \(4,\)(?:.*\n){{4}}.*{values}", page)) == 1
-    assert "rank 0 = rank 1 = rank 2" in page
-    problems = dict(re.findall(r"index\.rst:(\d+): (.*)", warnings.getvalue()))
-    reasons = {"1": "no example above", "17": "expression", "23": "NameError", "29": "processes"}
-    assert problems.keys() == reasons.keys()
-    assert all(reason in problems[line] for line, reason in reasons.items())

@@ -112,11 +112,12 @@ def _spellings(content: str, example: Example, lines: list[str]) -> Iterator[tup
         end = ends[last] - cut
         start = min(ends[slot.first - 2], end)
         # Lines that stay keep their spelling.
-        old = dict(
-            zip(lines_of(example.expected), _LINE_END.split(content[start:end])[1:], strict=False)
-        )
+        spelled = _LINE_END.split(content[start:end])[1:]
+        old = dict(zip(_output(example)[1], spelled, strict=False))
         head, indent, foot = _frame(anchor, slot, bool(lines))
-        new = [old.get(line) or (margin + indent + escape(line)).rstrip(" ") for line in lines]
+        new = [
+            old.get(line.rstrip()) or (margin + indent + escape(line)).rstrip(" ") for line in lines
+        ]
         head, foot = ([(margin + line).rstrip(" ") for line in part] for part in (head, foot))
         yield start, end, "".join(newline[0] + line for line in [*head, *new, *foot])
 
@@ -139,7 +140,9 @@ def _in_string(line: str) -> str:
 _ESCAPES: tuple[Callable[[str], str], ...] = (
     _in_string,
     str,
-    lambda line: re.sub(r"""(["'])$""", r"\\\1", _in_string(line)),  # before the closing quotes
+    lambda line: re.sub(
+        r"""(?<!\\)(["'])""", r"\\\1", _in_string(line)
+    ),  # next to the closing ones
     lambda line: re.sub(r"([{}])", r"\1\1", _in_string(line)),  # in an f-string
 )
 

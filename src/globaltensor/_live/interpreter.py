@@ -47,6 +47,10 @@ class Interpreter:
         """Let pickle find the classes that statements define."""
         sys.modules["__main__"] = self._module
 
+    def close(self) -> None:
+        """Drop the variables. The garbage collector could close a file without flushing it."""
+        self.namespace.clear()
+
     def execute(self, statement: Statement) -> BaseException | None:
         """Run a statement, and return what it has raised."""
         try:

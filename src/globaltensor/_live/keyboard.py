@@ -14,19 +14,28 @@ class Keyboard:
         self.is_terminal = sys.stdin.isatty()
         self.has_more = False
         """Whether more input was already waiting behind the last line, as when it is pasted."""
+        self.is_pasted = False
+        """Whether the last line has come together with the one before."""
+        self._put_back = ""
         # Without a buffer, `select` knows of all that has not been read.
         self._pipe = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
         self._encoding = sys.stdin.encoding
 
     def read(self, prompt: str) -> str:
         """Return a line with its end, or an empty string at the end of input."""
-        self.has_more = False
+        if line := self._put_back:
+            self._put_back = ""
+            return line
+        self.is_pasted, self.has_more = self.has_more or not self.is_terminal, False
         if self.is_terminal:
             line = read_line(prompt)
         else:
             line = self._pipe.readline().decode(self._encoding, "replace").removeprefix("\ufeff")
         self.has_more = bool(select.select([self._pipe], [], [], 0)[0])
         return line
+
+    def put_back(self, line: str) -> None:
+        self._put_back = line
 
     def answer(self, question: str) -> str:
         """Read a line for a rank. A pipe gets no prompts, but it does get these questions."""

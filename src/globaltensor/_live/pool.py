@@ -172,4 +172,5 @@ def _next_to_speak(workers: list[_Worker], deadline: float | None) -> _Worker:
 
 def _connection(pipe: IO[bytes] | None) -> Connection:
     assert pipe is not None
-    return Connection(os.dup(pipe.fileno()), pipe.readable(), pipe.writable())
+    with pipe:
+        return Connection(os.dup(pipe.fileno()), pipe.readable(), pipe.writable())

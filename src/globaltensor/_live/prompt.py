@@ -34,12 +34,14 @@ class Prompt:
                 stack.enter_context(line_editing(self._complete))
             while True:
                 try:
-                    is_pasted = self._keyboard.has_more or not self._keyboard.is_terminal
                     if not (line := self._keyboard.read("... " if self._source else ">>> ")):
                         return self._run_source()
-                    self._take(line.rstrip("\r\n"), is_pasted)
+                    if not self._take(line.rstrip("\r\n")):
+                        self._keyboard.put_back(line)  # the statement may read it as its input
+                        self._run_source()
                 except KeyboardInterrupt:
                     self._source = ""
+                    self._keyboard.put_back("")
                     print("\nKeyboardInterrupt", flush=True)
 
     def _greet(self) -> None:
@@ -47,36 +49,37 @@ class Prompt:
         print(f"Each statement runs on {size} rank{'s' * (size > 1)} ({self._backend}).", end=" ")
         print("Ctrl-D leaves.")
 
-    def _take(self, line: str, is_pasted: bool) -> None:
-        """Take off the prompt of a pasted example, and drop the output that is pasted with it."""
-        prompt = _PASTED_PROMPT.match(line)
-        if prompt and prompt[1] == ">>>":
-            self._is_in_example = True
-            return self._add(line[prompt.end() :])
-        if prompt and self._is_in_example and (self._source or not self._has_output):
-            return self._add(line[prompt.end() :], is_continued=True)
-        if self._is_in_example and is_pasted and not is_unfinished(f"{self._source}\n"):
-            self._run_source()
-            if self._has_output and line.strip():
-                return None
-        self._is_in_example = False
-        return self._add(line)
+    def _take(self, line: str) -> bool:
+        """Return False if the line only shows that the statement before it has ended.
 
-    def _add(self, line: str, is_continued: bool = False) -> None:
-        """Unlike Python's prompt, this needs no empty line between a pasted block and the next."""
-        begun = f"{self._source.rstrip()}\n"
-        if line.strip() and not is_continued and not continues(begun, line):
-            self._run_source()
+        So unlike at Python's prompt, a pasted block needs no empty line after it.
+        """
+        prompt, begun = _PASTED_PROMPT.match(line), f"{self._source.rstrip()}\n"
+        is_continuation = prompt and prompt[1] == "..."
+        if prompt and is_continuation and self._is_in_example and not self._has_output:
+            self._add(line[prompt.end() :])
+            return True
+        code = line[prompt.end() :] if prompt and not is_continuation else line
+        may_be_output = code == line and self._is_in_example and self._keyboard.is_pasted
+        if self._source and code.strip():
+            has_ended = may_be_output and not is_unfinished(f"{begun}\n")
+            if has_ended or not continues(begun, code):
+                return False
+        if not (may_be_output and self._has_output and line.strip()):
+            self._is_in_example = code != line
+            self._add(code)
+        return True
+
+    def _add(self, line: str) -> None:
         self._has_output = False
         if not self._source and not has_code(line):
-            return self._obey_marker(line.strip())
+            self._obey_marker(line.strip())
+            return
         self._source += f"{line}\n"
+        ending = "\n" if line.strip() else "\n\n"
         is_gap_in_paste = not line.strip() and self._keyboard.has_more
-        if not is_gap_in_paste and not is_unfinished(
-            self._source if line.strip() else begun + "\n"
-        ):
+        if not is_gap_in_paste and not is_unfinished(self._source.rstrip(" \t\n") + ending):
             self._run_source()
-        return None
 
     def _obey_marker(self, comment: str) -> None:
         try:

@@ -72,6 +72,7 @@ class SimulatedRanks(Ranks):
     def run(self, task: Task[Result], audience: Audience) -> list[Result]:
         with _as_lost(), room_for_ranks():
             if self._session is None or not self.are_up:
+                self.close()
                 self._session = _Session(new_simulation(self.size, lasts=True), audience)
                 self._session.run(Interpreter.become_main, audience)
             return self._session.run(task, audience)
@@ -87,7 +88,7 @@ class SimulatedRanks(Ranks):
 
     def close(self) -> None:
         if self._session is not None:
-            self._session.simulation.close()
+            self._session.close()
             self._session = None
 
     def speaker(self) -> int | None:
@@ -106,6 +107,11 @@ class _Session:
         with Patches() as patches:
             patches.replace(pdb, "set_trace", self._link.set_trace)
             return self.simulation.run(lambda: task(self._own_interpreter()))
+
+    def close(self) -> None:
+        self.simulation.close()
+        for each in self._interpreters.values():
+            each.close()
 
     def _own_interpreter(self) -> Interpreter:
         if (rank := calling_rank().rank) not in self._interpreters:

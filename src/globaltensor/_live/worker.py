@@ -85,6 +85,8 @@ def serve() -> None:
         _wait_for_the_others()
         host.send(Done(result, dist.group.WORLD is group))
     sys.stdout = sys.stderr = sys.__stderr__  # nobody listens to the exit handlers
+    if lasting is not None:
+        lasting.close()
 
 
 def _run_afresh(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from globaltensor._tools.checking.copies import Copies
+from globaltensor._tools.tables import Table
 from globaltensor._world.errors import name_ranks
 
 # The default for each machine epsilon: float64, float32, float16, and anything coarser.
@@ -46,13 +47,18 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        rows = [("tensor", "worst error", "")]
+        return self._table().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._table().as_html()
+
+    def _table(self) -> Table:
+        rows = []
         for name, error, ok, remark in self._findings:
             verdict = (remark or "ok") if ok else f"WRONG: {remark}"
             rows.append((name, "-" if math.isnan(error) else f"{error:.3g}", verdict))
-        width = max(len(name) for name, _, _ in rows)
-        lines = [f"{a:<{width}}  {b:>11}  {c}".rstrip() for a, b, c in dict.fromkeys(rows)]
-        return "\n".join([f"check {'passed' if self.ok else 'FAILED'}", *lines])
+        heads, summary = ["tensor", "worst error", ""], f"check {'passed' if self.ok else 'FAILED'}"
+        return Table(heads, list(dict.fromkeys(rows)), numeric=["worst error"], above=summary)
 
 
 class Judge(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from globaltensor._naming import public
 from globaltensor._tools.recording import rendering
+from globaltensor._tools.tables import Table
 from globaltensor._trace.identities import LOCAL, ROLES, Parameter
 from globaltensor._trace.nodes import Node, Op, Transfer, Value, what_ran
 
@@ -115,6 +116,12 @@ class Graph:
         return module in self._modules
 
     def __repr__(self) -> str:
+        return self._table().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._table().as_html()
+
+    def _table(self) -> Table:
         if self._is_logical:
             return rendering.logical_table(self.ops)
         return rendering.table(self._steps, self.bytes_by_role())

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from globaltensor._tools.escaping import printable
+from globaltensor._tools.tables import Table
 from globaltensor._trace.nodes import (
     Op,
     Transfer,
@@ -21,7 +22,7 @@ def ends(step: Op | Transfer) -> tuple[Sequence[Value], Sequence[Value]]:
     return [step.source], [step.target]
 
 
-def table(steps: Sequence[Op | Transfer], bytes_by_role: Mapping[str, int]) -> str:
+def table(steps: Sequence[Op | Transfer], bytes_by_role: Mapping[str, int]) -> Table:
     rows = []
     for step in steps:
         shapes = ", ".join(str(list(value.shape)) for value in ends(step)[1])
@@ -29,14 +30,14 @@ def table(steps: Sequence[Op | Transfer], bytes_by_role: Mapping[str, int]) -> s
             cells = [_title(step), step.signature, shapes, "", ""]
         else:
             cells = [_title(step), change_text(step), shapes, step.role, f"{step.bytes:,}"]
-        rows.append([step.phase, printable(step.module), *cells])
+        rows.append([step.phase, step.module, *cells])
     heads = ["phase", "module", "step", "layouts", "result", "role", "bytes"]
     shares = ", ".join(f"{role} {count:,}" for role, count in bytes_by_role.items() if count)
     total = f"sent {sum(bytes_by_role.values()):,} bytes: {shares}" if shares else "sent nothing"
-    return "\n".join([*_aligned(heads, rows), total])
+    return Table(heads, rows, numeric=["bytes"], below=total)
 
 
-def logical_table(ops: Sequence[Op]) -> str:
+def logical_table(ops: Sequence[Op]) -> Table:
     labels: dict[int, str] = {}
     unnamed = 0
 
@@ -44,20 +45,20 @@ def logical_table(ops: Sequence[Op]) -> str:
         nonlocal unnamed
         for value in values:
             if value._number not in labels and value.name and not are_new:
-                labels[value._number] = printable(value.name)
+                labels[value._number] = value.name
             elif value._number not in labels:
                 labels[value._number], unnamed = f"%{unnamed}", unnamed + 1
         return ", ".join(f"{labels[value._number]}{list(value.shape)}" for value in values)
 
     rows = [
         [
-            *(op.phase, printable(op.module), op.name),
+            *(op.phase, op.module, op.name),
             *(listed(op.inputs), listed(op.weights), listed(op.outputs, are_new=True)),
         ]
         for op in ops
     ]
     heads = ["phase", "module", "operator", "inputs", "weights", "outputs"]
-    return "\n".join(_aligned(heads, rows)) or "no operators"
+    return Table(heads, rows, below="" if rows else "no operators")
 
 
 def dot(steps: Sequence[Op | Transfer]) -> str:
@@ -92,16 +93,6 @@ def _title(step: Op | Transfer) -> str:
     if isinstance(step, Transfer):
         return f"{step.kind} for {step.cause}"
     return f"{step.name} (fallback)" if step.fallback else step.name
-
-
-def _aligned(heads: list[str], rows: list[list[str]]) -> list[str]:
-    """Leave out the columns that are empty."""
-    columns = [column for column in zip(heads, *rows, strict=True) if any(column[1:])]
-    padded = []
-    for column in columns:
-        pad, width = str.rjust if column[0] == "bytes" else str.ljust, max(map(len, column))
-        padded.append([pad(cell, width) for cell in column])
-    return ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
 
 
 def _quoted(*lines: str) -> str:
