@@ -16,7 +16,7 @@ PARTS = {
     "gate": [GATE],
     "gate-processes": [f"{GATE} --doctest-backend=processes"],
     # Examples draw the pictures, so a page can change when its source has not.
-    "site": ["sphinx-build -q -W -E -c . -d build/doctrees docs build/site"],
+    "site": ["python .ci/docs_only.py -q -W -E -c . -d build/doctrees docs build/site"],
     # The pretend device must be there before torch, and so needs a process of its own.
     "cuda": ["pytest -q -p pretend_cuda tests/cuda tests/world/test_devices.py -k cuda"],
     "tests": ["pytest -q -n 2 --dist worksteal"],

@@ -1,11 +1,16 @@
 """--doctest-accept changes what is wrong, and nothing else."""
 
+import re
+import shutil
+from pathlib import Path
+
 import pytest
 
 # pytester forgets the modules that a run imports, and torch cannot be imported twice.
 import globaltensor._gate.markdown
 import globaltensor._gate.plugin  # noqa: F401
 
+STARTER = Path(__file__).parents[2] / "docs" / "guides" / "starter"
 SETUP = "doctest_rank_setup=import os; rank = int(os.environ['RANK'])"
 BOTH = "[rank 0] 0\n[rank 1] 1"
 TRACEBACK = "Traceback (most recent call last):"
@@ -114,3 +119,13 @@ def test_link_stays_a_link(pytester):
     (pytester.path / "page.rst").symlink_to(target)
     gate(pytester, "--doctest-accept").assert_outcomes(passed=1)
     assert target.read_text() == ">>> 1\n1"
+
+
+def test_the_guides_first_project(pytester):
+    shutil.copytree(STARTER, pytester.path, dirs_exist_ok=True)
+    module = pytester.path / "averages.py"
+    whole = module.read_text()
+    module.write_text(re.sub(r"(?m)^ +(\[rank|5\.0).*\n", "", whole))
+    pytester.runpytest().assert_outcomes(failed=1)
+    pytester.runpytest("--doctest-accept").assert_outcomes(passed=1)
+    assert module.read_text() == whole
