@@ -127,9 +127,11 @@ class _Host(Audience):
 
     def next_job(self) -> io.BytesIO | None:
         try:
-            return io.BytesIO(self._from_pool.recv_bytes())
+            job = self._from_pool.recv_bytes()
         except EOFError:
             return None
+        self._is_interrupted = False  # this rank had finished the job that was meant
+        return io.BytesIO(job)
 
     def send(self, message: Call | Done) -> None:
         with self.interruptible(False), self._sending:

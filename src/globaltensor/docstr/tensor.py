@@ -427,7 +427,8 @@ add_docstr(
 
     Note:
         Printing a global tensor communicates, as :meth:`numpy` does, so ``if rank == 0: print(x)``
-        is a mistake. Make the text on every rank and print it on one.
+        is a mistake. Make the text on every rank and print it on one. In
+        :ref:`a debugger <debugging>` nothing is sent, and the text has only this rank's piece.
 
     Example:
         >>> import globaltensor as flow
