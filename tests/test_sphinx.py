@@ -37,6 +37,11 @@ ZeroDivisionError: division by zero
 >>> z = 1
 
 .. picture:: z
+
+>>> # ranks: 2
+>>> z = no_such_name
+
+.. picture:: z
 """
 MYST_PAGE = """\
 # Title
@@ -98,5 +103,6 @@ def test_sphinx_draws_from_the_examples_above(tmp_path, builder, extension):
     assert "rank 0 = rank 1 = rank 2" in page
     problems = dict(re.findall(r"index\.rst:(\d+): (.*)", warnings))
     reasons = {"1": "no example above", "17": "expression", "23": "NameError", "29": "processes"}
+    reasons["34"] = "Line 32 has raised NameError"
     assert problems.keys() == reasons.keys()
     assert all(reason in problems[line] for line, reason in reasons.items())

@@ -66,6 +66,7 @@ def test_a_notebook(run):
     assert run("%ranks off\nx, flow.env.get_world_size()") == result("('of the kernel', 1)")
     assert run("flow.simulate(flow.env.get_rank), 'rank' in dir()") == result("([0, 1], False)")
     run("%ranks 2")
+    assert run(">>> # ranks: 3\n>>> flow.env.get_world_size()") == result("3")
     run("%unload_ext globaltensor")
     assert run("flow.env.get_world_size()") == result("1")
 
@@ -79,6 +80,7 @@ print(rank)
 x.tolist()""") == [("stdout", "shared\n[rank 0] 0\n[rank 1] 1\n"), *result("[0.0, 1.0, 2.0, 3.0]")]
     assert run("rank") == result("[rank 0] 0\n[rank 1] 1")
     assert run("x;") == []
+    assert run("print('a', end='')\nprint('b')") == [("stdout", "ab\n")]
     assert run("if rank: print('a', file=sys.stderr)") == [("stderr", "[rank 1] a\n")]
     assert (
         run("if rank == 0: flow.comm.send(flow.ones(1), 1)\nif rank == 1: y = flow.comm.recv(0)")
@@ -114,6 +116,8 @@ def check_magics(run):
     assert run("total") == result("[rank 0] 6.0\n[rank 1] 7.0")
     assert "total" in run.complete("tota")
     assert "tensor(size=(4,)" in run("%whos")[0][1]
+    run("%cd /\n%env COLOUR=red")
+    assert run("import os; os.getcwd(), os.environ['COLOUR']") == result("('/', 'red')")
     assert run("%ranks") == [("stdout", "Cells run on 2 ranks.\n")]
 
 

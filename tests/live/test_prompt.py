@@ -21,6 +21,13 @@ import os, time, torch, torch.distributed as dist, globaltensor as flow
 rank = flow.env.get_rank()
 x = flow.arange(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
 """
+BUSY_LOOP = """\
+for n in range(10**9):
+    _ = x.tolist()
+    if n == rank == 0: print("looping", file=__import__("sys").stderr)
+    for _ in range(50): x += 1
+
+"""
 
 
 @pytest.fixture
@@ -75,6 +82,9 @@ SESSIONS = {
         "  >>> for n in 1, 2:\n  ...     n\n  1\n  ...\n  >>> y = 3\nprint(y)\n>>> 4\n4\n\n5",
         "1\n2\n3\n4\n5\n",
     ),
+    "code below pasted output": (">>> 1\n1\ny = 2\ny", "1\n2\n"),
+    "prompt in a string": ('"""\n  >>> 1\n"""', "'\\n  >>> 1\\n'\n"),
+    "bytes": ("import sys\n_ = sys.stdout.buffer.write('é'.encode(sys.stdout.encoding))", "é\n"),
     "syntax error": ("1 +\n2", '  File "<stdin-...>", line 1\n...SyntaxError: invalid syntax\n2\n'),
     "user's frames only": (
         "def f():\n    return x + torch.ones(4)\nf()",
@@ -184,6 +194,15 @@ def test_at_a_terminal(tmp_path, backend):
         press("print('be' + 'gun'); x.tolist(); rank or time.sleep(999); x.tolist()\n", "\nbegun\n")
         press("\x03", "KeyboardInterrupt\n>>> ")
         press("x.sum().item()\n", "\n6\n>>> ")
+        press("x.tolist() and input('which' + '? ')\n", "which? ")
+        press("\x03", "KeyboardInterrupt\n>>> ")
+        press("rank or breakpoint()\n", "(Pdb rank 0) ")
+        press("\x03", "(Pdb rank 0) ")
+        press("c\n", "\n>>> ")
+        for _ in range(5):  # ranks that stopped anywhere would have written x unequally often
+            press(BUSY_LOOP, "] looping")
+            press("\x03", "KeyboardInterrupt\n>>> ")
+            press("len(x.tolist())\n", "\n4\n>>> ")
         press("\x04")
         terminal.expect(pexpect.EOF)
     assert terminal.exitstatus == 0

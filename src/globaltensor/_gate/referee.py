@@ -11,7 +11,7 @@ from globaltensor._gate.reporting import reports
 from globaltensor._gate.running import Observation, Recorder
 from globaltensor._gate.settings import Settings
 from globaltensor._live.audience import Outcome
-from globaltensor._live.keyboard import read_line
+from globaltensor._live.keyboard import read_line, unless_ctrl_c
 from globaltensor._live.pool import Overdue
 from globaltensor._live.ranks import RanksLost
 from globaltensor._world.errors import per_rank
@@ -42,13 +42,13 @@ class Referee(Recorder):
             print(f"\n{reports(self._judge, [seen])[position]}", flush=True)
         return True
 
-    def ask(self, rank: int, text: str, is_debugger: bool) -> str:
+    def ask(self, rank: int, text: str, is_debugger: bool) -> str | None:
         if not is_debugger or self.has_quit:
             return ""
         said, newline, prompt = text.rpartition("\n")
         with terminal_lent(self._config, self._streams):
             print(said, end=newline, flush=True)
-            return read_line(prompt)
+            return unless_ctrl_c(read_line, prompt)
 
     def leave_debugger(self, rank: int, text: str, quits: bool) -> None:
         self.has_quit |= quits

@@ -51,7 +51,7 @@ class Recorder(Audience):
         self.observations.append(Observation(outcome.rank, position, printed, *outcome[1:]))
         return False
 
-    def ask(self, rank: int, text: str, is_debugger: bool) -> str:
+    def ask(self, rank: int, text: str, is_debugger: bool) -> str | None:
         return ""
 
     def leave_debugger(self, rank: int, text: str, quits: bool) -> None:

@@ -26,8 +26,8 @@ class Audience(ABC):
         """Hear of the end of a statement, and return whether to stop there in the debugger."""
 
     @abstractmethod
-    def ask(self, rank: int, text: str, is_debugger: bool) -> str:
-        """Show ``text``, and return a line of input. An empty string means that there is none."""
+    def ask(self, rank: int, text: str, is_debugger: bool) -> str | None:
+        """Show ``text``, and return a line. It is empty at the end of input, None for Ctrl-C."""
 
     @abstractmethod
     def leave_debugger(self, rank: int, text: str, quits: bool) -> None:

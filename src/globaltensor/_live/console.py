@@ -1,6 +1,7 @@
 """The audience of a prompt or a notebook, which shows the ranks' output as a page does."""
 
 import contextlib
+import math
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ from itertools import takewhile
 from typing import Any
 
 from globaltensor._live.audience import Audience, Outcome
+from globaltensor._live.keyboard import unless_ctrl_c
 from globaltensor._live.notation import grouped, merged
 from globaltensor._world.output import LabelledStream
 
@@ -34,7 +36,8 @@ class Console(Audience):
     def __init__(self, size: int, read: Callable[[str], str], hold: float = HOLD_S) -> None:
         """``read`` shows a prompt and returns a line, or an empty string at the end of input."""
         self.failures: list[Outcome] = []
-        self.has_spoken = False
+        self.lines_shown = 0
+        self._input_is_refused = False
         self._read, self._hold = read, hold
         self._stdout, self._streams = sys.stdout, (sys.stdin, sys.stdout, sys.stderr)
         self._erring_rank = 0
@@ -68,9 +71,7 @@ class Console(Audience):
             return
         with self._lock:
             pieces, now = self._held[self._positions[rank]][rank], time.monotonic()
-            if pieces and not pieces[-1].is_whole:
-                text = pieces.pop().content + text
-            *lines, rest = text.split("\n")
+            *lines, rest = (self._take_unfinished(rank) + text).split("\n")
             pieces += [_Piece(line, now) for line in lines]
             if rest:
                 pieces.append(_Piece(rest, now, is_whole=False))
@@ -83,36 +84,44 @@ class Console(Audience):
     def write_tracebacks(self) -> None:
         for outcome in self.failures:
             with self._lock:
-                for piece in self._held[self._positions[outcome.rank]][outcome.rank][-1:]:
-                    piece.is_whole = True
-            self.write(outcome.rank, outcome.stack)
+                begun = self._take_unfinished(outcome.rank)
+                self.write(outcome.rank, f"{begun}\n{outcome.stack}" if begun else outcome.stack)
 
     def ended(self, outcome: Outcome, position: int) -> bool:
         if outcome.exception:
             self.failures.append(outcome)
         else:
-            self._positions[outcome.rank] = position + 1
+            with self._lock:
+                begun = self._take_unfinished(outcome.rank)
+                self._positions[outcome.rank] = position + 1
+                self.write(outcome.rank, begun)
         return False
 
-    def ask(self, rank: int, text: str, is_debugger: bool) -> str:
+    def ask(self, rank: int, text: str, is_debugger: bool) -> str | None:
+        if self._input_is_refused and not is_debugger:
+            return None
         with self._lock:
             if not is_debugger:
-                pieces = self._held[self._positions[rank]][rank]
-                begun = pieces.pop().content if pieces and not pieces[-1].is_whole else ""
-                text = f"[rank {rank}] {begun}"
-            self._show()
+                text = f"[rank {rank}] {self._take_unfinished(rank)}"
+            self._show(written_before=math.inf)
         said, _, prompt = text.rpartition("\n")
         self._say([said] if said else [])
-        # On a simulated rank's thread the streams are the rank's, and `input` needs the real ones.
+        # While a simulated rank runs the streams are its own, and `input` needs the real ones.
         own = sys.stdin, sys.stdout, sys.stderr
         sys.stdin, sys.stdout, sys.stderr = self._streams
         try:
-            return self._read(prompt)
+            line = unless_ctrl_c(self._read, prompt)
         finally:
             sys.stdin, sys.stdout, sys.stderr = own
+        self._input_is_refused |= line is None and not is_debugger
+        return line
 
     def leave_debugger(self, rank: int, text: str, quits: bool) -> None:
         self._say(text.splitlines())
+
+    def _take_unfinished(self, rank: int) -> str:
+        pieces = self._held[self._positions[rank]][rank]
+        return str(pieces.pop().content) if pieces and not pieces[-1].is_whole else ""
 
     def _show(self, written_before: float | None = None) -> None:
         with self._lock:
@@ -146,7 +155,7 @@ class Console(Audience):
 
     def _say(self, lines: list[str]) -> None:
         if lines:
-            self.has_spoken = True
+            self.lines_shown += len(lines)
             self._stdout.write("".join(f"{line}\n" for line in lines))
             self._stdout.flush()
 
@@ -165,4 +174,8 @@ def _batches(held: list[list[_Piece]], written_before: float | None) -> Iterator
         return alike and any(map(is_due, pieces))
 
     yield [len(list(takewhile(is_shared, zip(*held, strict=False))))] * len(held)
-    yield [len(list(takewhile(is_due, own))) for own in held]
+    # A picture waits for the other ranks, however long they take.
+    yield [
+        len(list(takewhile(lambda x: is_due(x) and isinstance(x.content, str), own)))
+        for own in held
+    ]

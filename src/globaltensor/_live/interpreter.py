@@ -72,7 +72,7 @@ class Interpreter:
             stand_in = self.execute(statement._replace(code="raise Exception"))
             assert stand_in is not None
             with contextlib.suppress(BdbQuit):
-                debugger = Debugger(self.rank, self._link.audience)
+                debugger = Debugger(self.rank, self._link)
                 debugger.interaction(None, frames or stand_in.__traceback__)
 
     def _display(self, value: object) -> None:

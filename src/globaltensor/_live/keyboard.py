@@ -2,6 +2,7 @@
 
 import contextlib
 import select
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,6 +51,18 @@ def read_line(prompt: str) -> str:
     except EOFError:
         print()
         return ""
+
+
+def unless_ctrl_c(read: Callable[[str], str], prompt: str) -> str | None:
+    """Read a line for a rank. Ctrl-C is then for that rank alone, and gives None."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return read(prompt)
+    except KeyboardInterrupt:
+        print()
+        return None
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @contextlib.contextmanager

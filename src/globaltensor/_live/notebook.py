@@ -3,6 +3,8 @@
 import ast
 import inspect
 import linecache
+import os
+import re
 import sys
 from functools import partial
 from itertools import groupby
@@ -17,6 +19,7 @@ from globaltensor._live.keyboard import read_line
 from globaltensor._live.notation import lines_of, merged, rank_count
 from globaltensor._live.ranks import AFRESH, RanksLost, SimulatedRanks
 from globaltensor._world.patching import Patches
+from globaltensor._world.rank_state import DIRECTORY
 
 _VALUE = "__value__"
 _ABSENT = object()
@@ -32,16 +35,19 @@ class Notebook(ast.NodeTransformer):
         self._interpreters: list[Interpreter] = []
         # The kernel's own variables, where those of rank 0 have taken their place.
         self._covered: dict[str, Any] = {}
+        self._surroundings = _Surroundings.capture()
         self._has_seen_cell = self._is_running = False
 
     def load(self) -> None:
         self._shell.meta.globaltensor = self
         self._shell.ast_transformers.append(self)
+        self._shell.input_transformers_cleanup.append(self._obey_marker)
         self._shell.register_magic_function(self.ranks, "line")
 
     def unload(self) -> None:
         self._stop()
         self._shell.ast_transformers.remove(self)
+        self._shell.input_transformers_cleanup.remove(self._obey_marker)
         del self._shell.magics_manager.magics["line"]["ranks"]
 
     def ranks(self, line: str) -> None:
@@ -63,6 +69,11 @@ class Notebook(ast.NodeTransformer):
                 "shares its cell with %load_ext. Give it a cell of its own."
             )
 
+    def _obey_marker(self, lines: list[str]) -> list[str]:
+        """A cell that is pasted from a page may begin with ``# ranks: N``."""
+        marker = re.fullmatch(r"#\s*ranks\s*:\s*(\d+)\s*", "".join(lines[:1]))
+        return [f"%ranks {marker[1]}\n", *lines[1:]] if marker and self._ranks else lines
+
     def visit_Module(self, cell: ast.Module) -> ast.Module:
         self._has_seen_cell, is_on, body = True, self._ranks is not None, []
         for is_magic, group in groupby(cell.body, _is_magic):
@@ -81,7 +92,7 @@ class Notebook(ast.NodeTransformer):
         """Run a block of a cell. If it ends the cell with an expression, return what that shows."""
         self._refuse_on_rank()
         assert self._ranks is not None
-        filename = f"<cell {self._shell.execution_count - 1}>"
+        filename = f"<cell {len(self._shell.user_ns['In']) - 1}>"
         lines = linecache.getlines(sys._getframe(1).f_code.co_filename)
         linecache.cache[filename] = (0, None, lines, filename)
         statements = _statements(self._blocks[number], filename)
@@ -101,9 +112,14 @@ class Notebook(ast.NodeTransformer):
                 for method in "publish", "clear_output":
                     collect = partial(_collect, ranks, console, getattr(publisher, method))
                     patches.replace(publisher, method, collect)
+                patches.replace(sys, "breakpointhook", sys.__breakpointhook__)
                 if not ranks.are_up:
                     self._uncover()
+                    self._surroundings = _Surroundings.capture()
                     self._interpreters = ranks.run(self._take_imports, console)
+                if (now := _Surroundings.capture()) != (before := self._surroundings):
+                    self._surroundings = now
+                    ranks.run(lambda _: now.apply_changes_since(before), console)
                 return ranks.run(task, console)
         except RanksLost as loss:
             raise UsageError(loss.in_full()) from None
@@ -178,8 +194,25 @@ class Notebook(ast.NodeTransformer):
     def _refuse_on_rank(self) -> None:
         if self._is_running:
             raise RuntimeError(
-                "This magic cannot run on a rank. Put it at the top level of a cell."
+                "This magic cannot run on a rank. "
+                "Give it a line of its own, not indented and not assigned."
             )
+
+
+class _Surroundings(NamedTuple):
+    """What ``%cd`` and ``%env`` change in the kernel. Each rank has its own."""
+
+    directory: str | None
+    environment: dict[str, str]
+
+    @classmethod
+    def capture(cls) -> "_Surroundings":
+        return cls(DIRECTORY.read(), dict(os.environ))
+
+    def apply_changes_since(self, before: "_Surroundings") -> None:
+        if self.directory != before.directory:
+            DIRECTORY.write(self.directory)
+        os.environ.update(self.environment.items() - before.environment.items())
 
 
 class _Shown(NamedTuple):
@@ -233,9 +266,11 @@ def _is_users(name: str, shell: InteractiveShell) -> bool:
 
 
 def _is_magic(statement: ast.stmt) -> bool:
-    """IPython has turned each magic and shell command into a call."""
+    """IPython has turned each magic and shell command into a call. Leaving is the kernel's too."""
     match statement:
         case ast.Expr(ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython"))))):
+            return True
+        case ast.Expr(ast.Name("exit" | "quit") | ast.Call(ast.Name("exit" | "quit"))):
             return True
     return False
 

@@ -5,8 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import IO, Any
 
@@ -14,6 +15,7 @@ from globaltensor._launch.processes import Process, start_ranks
 from globaltensor._live import worker
 from globaltensor._live.audience import Audience
 from globaltensor._live.ranks import Ranks, RanksLost, Result, SimulatedRanks, Task
+from globaltensor._world.interface import STOP_TOGETHER_WITHIN_S
 
 MOST_PROCESSES = 32
 _START_WITHIN_S = 300.0
@@ -38,23 +40,18 @@ class Pool(Ranks):
         if size > MOST_PROCESSES:
             raise TooManyProcesses(
                 f"Statements run on at most {MOST_PROCESSES} processes, not {size}. "
-                'For simulated ranks, begin with ">>> # backend: simulated".'
+                "For more ranks, use the backend simulated."
             )
         super().__init__(size)
         self._resources = contextlib.ExitStack()
         self._workers: list[_Worker] = []
-        self._has_variables = self._is_interrupted = False
+        self._has_variables = False
 
     def run(self, task: Task[Result], audience: Audience) -> list[Result]:
         self._start(audience)
-        self._has_variables, self._is_interrupted = True, False
-        before = signal.signal(signal.SIGINT, self._on_ctrl_c)
-        try:
+        self._has_variables = True
+        with _passing_on_ctrl_c([each.process for each in self._workers]):
             answers = self._exchange(worker.pack_job(task, False), audience, audience.deadline)
-        finally:
-            signal.signal(signal.SIGINT, before)
-        if self._is_interrupted:
-            raise KeyboardInterrupt
         return [answer.result for answer in answers]
 
     def run_afresh(self, task: Task[Result], audience: Audience) -> list[Result]:
@@ -114,19 +111,41 @@ class Pool(Ranks):
                     continue
                 reply = getattr(audience, message.method)(*message.arguments)
                 if message.method != "write":
-                    in_debugger = [each] if message.method == "ask" and message.arguments[2] else []
+                    in_debugger = [each] if message.keeps_floor else []
                     each.reply(reply)
         except BaseException:
             self._kill()
             raise
         return [answers[rank] for rank in range(self.size)]
 
-    def _on_ctrl_c(self, *_: object) -> None:
-        if self._is_interrupted:
+
+@contextlib.contextmanager
+def _passing_on_ctrl_c(processes: list[Process]) -> Iterator[None]:
+    """Ask the ranks to stop together, then make them stop, and only then give up on them."""
+    sent: list[int] = []
+
+    def send(number: int) -> None:
+        sent.append(number)
+        for process in processes:
+            process.send_signal(number)
+
+    timer = threading.Timer(STOP_TOGETHER_WITHIN_S, send, [worker.STOP_NOW])
+
+    def on_ctrl_c(*_: object) -> None:
+        if worker.STOP_NOW in sent:
             raise KeyboardInterrupt
-        self._is_interrupted = True
-        for each in self._workers:
-            each.process.send_signal(worker.INTERRUPT)
+        send(worker.STOP_NOW if sent else worker.STOP_TOGETHER)
+        if len(sent) == 1:
+            timer.start()
+
+    before = signal.signal(signal.SIGINT, on_ctrl_c)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        timer.cancel()
+    if sent:
+        raise KeyboardInterrupt
 
 
 class _Worker:

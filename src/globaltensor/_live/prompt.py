@@ -11,7 +11,7 @@ from typing import Any
 from globaltensor._live.console import HOLD_S, Console
 from globaltensor._live.interpreter import Interpreter, Statement
 from globaltensor._live.keyboard import Keyboard, line_editing
-from globaltensor._live.notation import continues, has_code, is_unfinished, read_marker
+from globaltensor._live.notation import LABEL, continues, has_code, is_unfinished, read_marker
 from globaltensor._live.pool import ranks_of
 from globaltensor._live.ranks import AFRESH, RanksLost, Task
 
@@ -23,7 +23,9 @@ class Prompt:
         self._backend, self._ranks = backend, ranks_of(size, backend)
         self._keyboard = Keyboard()
         self._source, self._count = "", 0
-        self._is_in_example = self._has_output = False
+        self._is_in_example = False
+        # A pasted example's output is taken to be no longer than what it has printed here.
+        self._lines_to_drop = 0
 
     def interact(self) -> None:
         """Run statements until the input ends, or until all ranks raise ``SystemExit``."""
@@ -54,24 +56,26 @@ class Prompt:
 
         So unlike at Python's prompt, a pasted block needs no empty line after it.
         """
-        prompt, begun = _PASTED_PROMPT.match(line), f"{self._source.rstrip()}\n"
-        is_continuation = prompt and prompt[1] == "..."
-        if prompt and is_continuation and self._is_in_example and not self._has_output:
+        begun = f"{self._source.rstrip()}\n"
+        is_open = is_unfinished(f"{begun}\n")  # in brackets or a string, or without a body
+        prompt = None if is_open and not self._is_in_example else _PASTED_PROMPT.match(line)
+        if prompt and prompt[1] == "..." and self._is_in_example and not self._lines_to_drop:
             self._add(line[prompt.end() :])
             return True
-        code = line[prompt.end() :] if prompt and not is_continuation else line
+        code = line[prompt.end() :] if prompt and prompt[1] == ">>>" else line
         may_be_output = code == line and self._is_in_example and self._keyboard.is_pasted
-        if self._source and code.strip():
-            has_ended = may_be_output and not is_unfinished(f"{begun}\n")
-            if has_ended or not continues(begun, code):
-                return False
-        if not (may_be_output and self._has_output and line.strip()):
+        is_over = (may_be_output and not is_open) or not continues(begun, code)
+        if self._source and code.strip() and is_over:
+            return False
+        if may_be_output and line.strip() and (self._lines_to_drop or LABEL.match(line.strip())):
+            self._lines_to_drop = max(0, self._lines_to_drop - 1)
+        else:
             self._is_in_example = code != line
             self._add(code)
         return True
 
     def _add(self, line: str) -> None:
-        self._has_output = False
+        self._lines_to_drop = 0
         if not self._source and not has_code(line):
             self._obey_marker(line.strip())
             return
@@ -100,7 +104,7 @@ class Prompt:
             return
         self._count += 1
         statement, self._source = Statement(self._source, f"<stdin-{self._count}>"), ""
-        self._has_output = True
+        self._lines_to_drop = sys.maxsize  # in case of Ctrl-C
         # What a pipe gets must not depend on the speed of the machine.
         hold = HOLD_S if self._keyboard.is_terminal else math.inf
         console = Console(self._ranks.size, self._keyboard.answer, hold)
@@ -109,7 +113,7 @@ class Prompt:
             if exits and all(exits):
                 raise exits[0]
             console.write_tracebacks()
-        self._has_output = console.has_spoken
+        self._lines_to_drop = console.lines_shown
 
     def _complete(self, text: str) -> list[str]:
         unheard = Console(self._ranks.size, self._keyboard.answer)

@@ -47,7 +47,8 @@ class Ranks(ABC):
     def run(self, task: Task[Result], audience: Audience) -> list[Result]:
         """Call ``task`` with each rank's interpreter, which stays for the next one.
 
-        Ctrl-C goes to every rank, and is raised here once all have ended. A second one stops them.
+        Ctrl-C goes to every rank, and is raised here once all have ended. If they do not heed it,
+        another one stops them.
         """
 
     @abstractmethod
@@ -99,7 +100,7 @@ class SimulatedRanks(Ranks):
 class _Session:
     def __init__(self, simulation: Simulation, audience: Audience) -> None:
         self.simulation = simulation
-        self._link = Link(audience, simulation.running_rank)
+        self._link = Link(audience, simulation.running_rank, simulation.on_callers_thread)
         self._interpreters: dict[int, Interpreter] = {}
 
     def run(self, task: Task[Result], audience: Audience) -> list[Result]:

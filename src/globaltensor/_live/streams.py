@@ -2,6 +2,7 @@
 
 import bdb
 import io
+import operator
 import os
 import pdb
 import sys
@@ -15,13 +16,19 @@ from globaltensor._live.audience import Audience
 class Link:
     """The way to the audience. Simulated ranks share one, as they share their logging handlers."""
 
-    def __init__(self, audience: Audience, speaker: Callable[[], int | None]) -> None:
-        self.audience = audience
+    def __init__(
+        self,
+        audience: Audience,
+        speaker: Callable[[], int | None],
+        call: Callable[[Callable[[], Any]], Any] = operator.call,
+    ) -> None:
+        """``call`` runs a function that waits for the user."""
+        self.audience, self._call = audience, call
         self._speaker, self._pid, self._stderr = speaker, os.getpid(), sys.stderr
         self._debuggers: dict[int, Debugger] = {}
         self._streams = (
             _Input(self),
-            _Output(self, is_error=False, like=io.StringIO()),
+            _Output(self, is_error=False, like=io.TextIOWrapper(_Bytes(self), "utf-8")),
             _Output(self, is_error=True, like=sys.stderr),
         )
 
@@ -39,10 +46,16 @@ class Link:
         else:
             self.audience.write(rank, text, is_error)
 
+    def ask(self, rank: int, text: str, is_debugger: bool) -> str:
+        line: str | None = self._call(lambda: self.audience.ask(rank, text, is_debugger))
+        if line is None:
+            raise KeyboardInterrupt
+        return line
+
     def set_trace(self, *, header: str | None = None) -> None:
         """Stands in for ``pdb.set_trace``, which ``breakpoint()`` calls."""
         if (rank := self.rank()) is not None:
-            debugger = self._debuggers[rank] = Debugger(rank, self.audience)
+            debugger = self._debuggers[rank] = Debugger(rank, self)
             if header is not None:
                 debugger.message(header)
             debugger.set_trace(sys._getframe(1))
@@ -53,10 +66,10 @@ class Link:
 
 
 class Debugger(pdb.Pdb):
-    def __init__(self, rank: int, audience: Audience) -> None:
-        self._rank, self._audience = rank, audience
-        talk = self._dialogue = _Dialogue(lambda text: audience.ask(rank, text, True))
-        super().__init__(stdin=talk, stdout=talk, skip=["globaltensor.*"], nosigint=True)
+    def __init__(self, rank: int, link: Link) -> None:
+        self._rank, self._audience = rank, link.audience
+        talk = self._dialogue = _Dialogue(lambda text: link.ask(rank, text, True))
+        super().__init__(stdin=talk, stdout=talk, skip=["globaltensor.*", "bdb"], nosigint=True)
         self.prompt = f"(Pdb rank {rank}) "
         self.reset()
 
@@ -103,13 +116,24 @@ class _Output:
         return getattr(self._like, name)
 
 
+class _Bytes(io.BytesIO):
+    """The buffer of standard output."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def write(self, data: Any, /) -> int:
+        self._link.write(bytes(data).decode(errors="replace"), is_error=False)
+        return len(data)
+
+
 class _Input(io.TextIOBase):
     def __init__(self, link: Link) -> None:
         self._link = link
 
     def readline(self, size: int | None = -1, /) -> str:  # type: ignore[override]
         rank = self._link.rank()
-        return "" if rank is None else self._link.audience.ask(rank, "", False)
+        return "" if rank is None else self._link.ask(rank, "", False)
 
     def read(self, size: int | None = -1, /) -> str:
         return "".join(iter(self.readline, ""))

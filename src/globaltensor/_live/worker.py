@@ -13,6 +13,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
@@ -27,11 +28,12 @@ from globaltensor._live.ranks import Task
 from globaltensor._live.streams import Link
 from globaltensor._world.current import current_world
 from globaltensor._world.errors import FINISHED, OutOfStepError
-from globaltensor._world.interface import Intent
+from globaltensor._world.interface import Intent, World
+from globaltensor._world.processes import ProcessWorld
 from globaltensor._world.rank_state import RankState
 
 # A terminal sends Ctrl-C to every process and other senders to one, so the pool passes it on.
-INTERRUPT = signal.SIGUSR1
+STOP_TOGETHER, STOP_NOW = signal.SIGUSR1, signal.SIGUSR2
 
 
 class Call(NamedTuple):
@@ -39,6 +41,8 @@ class Call(NamedTuple):
 
     method: str
     arguments: tuple[Any, ...]
+    keeps_floor: bool = False
+    """Whether the pool should hear no other rank until this one's next call."""
 
 
 class Done(NamedTuple):
@@ -108,8 +112,23 @@ def _wait_for_the_others() -> None:
     """Make it an error at once, as on simulated ranks, to wait for this rank any longer."""
     while True:
         with contextlib.suppress(OutOfStepError):  # the rank that was waiting reports it
-            current_world().share(Intent(FINISHED), None)
+            with contextlib.suppress(KeyboardInterrupt):
+                current_world().share(Intent(FINISHED), None)
             return
+
+
+@cache
+def _own_world() -> World:
+    """The first call is before any job, which may run a simulation of its own."""
+    return current_world()
+
+
+def _set_ctrl_c_due(is_due: bool) -> bool:
+    """Return whether it was due before. A rank that is alone has no exchange to wait for."""
+    if not isinstance(world := _own_world(), ProcessWorld):
+        return True
+    before, world.lockstep.is_ctrl_c_due = world.lockstep.is_ctrl_c_due, is_due
+    return before
 
 
 class _Host(Audience):
@@ -123,14 +142,17 @@ class _Host(Audience):
         self._sending = threading.RLock()
         self._is_interruptible = self._is_interrupted = False
         signal.signal(signal.SIGINT, lambda *_: None)
-        signal.signal(INTERRUPT, self._on_interrupt)
+        signal.signal(STOP_TOGETHER, lambda *_: _set_ctrl_c_due(True))
+        signal.signal(STOP_NOW, self._on_stop_now)
 
     def next_job(self) -> io.BytesIO | None:
         try:
             job = self._from_pool.recv_bytes()
         except EOFError:
             return None
-        self._is_interrupted = False  # this rank had finished the job that was meant
+        # Any Ctrl-C so far was meant for the last job.
+        self._is_interrupted = False
+        _set_ctrl_c_due(False)
         return io.BytesIO(job)
 
     def send(self, message: Call | Done) -> None:
@@ -155,21 +177,21 @@ class _Host(Audience):
         self.send(Call("write", (rank, text, is_error)))
 
     def ended(self, outcome: Outcome, position: int) -> bool:
-        return bool(self._call("ended", outcome, position))
+        return bool(self._call(Call("ended", (outcome, position))))
 
-    def ask(self, rank: int, text: str, is_debugger: bool) -> str:
-        return str(self._call("ask", rank, text, is_debugger))
+    def ask(self, rank: int, text: str, is_debugger: bool) -> Any:
+        return self._call(Call("ask", (rank, text, is_debugger), keeps_floor=is_debugger))
 
     def leave_debugger(self, rank: int, text: str, quits: bool) -> None:
-        self._call("leave_debugger", rank, text, quits)
+        self._call(Call("leave_debugger", (rank, text, quits)))
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _call(self, call: Call) -> Any:
         with self.interruptible(False):
-            self.send(Call(method, arguments))
+            self.send(call)
             return self._from_pool.recv()
 
-    def _on_interrupt(self, *_: object) -> None:
-        self._is_interrupted = True
+    def _on_stop_now(self, *_: object) -> None:
+        self._is_interrupted = _set_ctrl_c_due(False)
         self._heed()
 
     def _heed(self) -> None:

@@ -18,12 +18,12 @@ from sphinx.util.typing import ExtensionMetadata
 from globaltensor._gate.examples import Example, MalformedExampleError, Transcript, rank_setup
 from globaltensor._gate.finding import read_page
 from globaltensor._gate.grouping import parse
+from globaltensor._gate.judging import Judge
 from globaltensor._gate.running import Recorder, run_transcript
 from globaltensor._live.notation import rank_count
 from globaltensor._live.ranks import RanksLost, SimulatedRanks
 from globaltensor._tools.pictures.picture import Picture, show
 
-_SKIPPED = "An example above it skips the page."
 _logger = logging.getLogger(__name__)
 
 
@@ -100,18 +100,20 @@ def _draw(transcript: Transcript, requests: list[_Request], config: Config) -> N
         *sorted(shown, key=lambda each: each.line),
         *(each for each in transcript.examples if each.kind == "testcleanup"),
     ]
-    recorder = Recorder()
-    task = partial(
-        run_transcript, replace(transcript, examples=examples), None, {"__picture__": keep}
-    )
-    ranks = SimulatedRanks(rank_count(str(transcript.ranks or config.picture_ranks)))
-    ranks.run_afresh(task, recorder)
-    errors = {examples[x.position].line: x.exception for x in recorder.observations if x.exception}
-    for request in requests:
-        if (line := request.line or 0) in drawn and line not in errors:
-            request.replace_self(_nodes(drawn[line]))
-        else:  # a picture that never ran is stopped by the last error
-            _give_up(request, errors.get(line, [_SKIPPED, *errors.values()][-1]).strip())
+    transcript, recorder = replace(transcript, examples=examples), Recorder()
+    judge = Judge(transcript, rank_count(str(transcript.ranks or config.picture_ranks)))
+    task = partial(run_transcript, transcript, None, {"__picture__": keep})
+    SimulatedRanks(judge.world_size).run_afresh(task, recorder)
+    errors = {x.position: x.exception.strip() for x in recorder.observations if judge.is_broken(x)}
+    pictures = {at for at, each in enumerate(examples) if each.source.startswith("__picture__")}
+    for request, position in zip(requests, sorted(pictures), strict=True):
+        # After an unexpected exception, a variable may be left with an older value.
+        if above := [at for at in errors if at < position and at not in pictures]:
+            _give_up(request, f"Line {examples[min(above)].line} has raised {errors[min(above)]}")
+        elif position in errors or request.line not in drawn:
+            _give_up(request, errors.get(position, "An example above it skips the page."))
+        else:
+            request.replace_self(_nodes(drawn[request.line or 0]))
 
 
 def _nodes(pictures: list[Picture]) -> list[nodes.Node]:

@@ -35,7 +35,7 @@ from globaltensor._world.errors import (
     user_line,
     woken_out_of_turn,
 )
-from globaltensor._world.interface import Intent, World, timeout_seconds
+from globaltensor._world.interface import STOP_TOGETHER_WITHIN_S, Intent, World, timeout_seconds
 from globaltensor._world.lending import Lender
 from globaltensor._world.output import LabelledStream
 from globaltensor._world.rank_state import SURROUNDINGS, LibraryState, RankState, Variable
@@ -249,7 +249,8 @@ class Simulation:
         self._failure: BaseException | None = None
         self._exits: list[SystemExit] = []
         self._ctrl_c: KeyboardInterrupt | None = None
-        self._must_leave_waits = False
+        self._is_ctrl_c_due = self._must_leave_waits = False
+        self._errands: deque[tuple[Callable[[], Any], queue.SimpleQueue[Any]]] = deque()
         # Ctrl-C may strike the running rank anywhere, but not while it hands the baton on.
         self._striking = threading.Lock()
         self._aborted = False
@@ -407,16 +408,30 @@ class Simulation:
             raise KeyboardInterrupt
         self.stop_if_over()
 
+    def hand_out_ctrl_c(self) -> None:
+        """If the ranks have yet to get Ctrl-C, make each raise it in its turn."""
+        with self._striking:
+            if self._is_ctrl_c_due:
+                self._is_ctrl_c_due, self._must_leave_waits = False, True
+                for rank in self._ranks:
+                    rank.has_ctrl_c = True
+
+    def on_callers_thread(self, errand: Callable[[], Result]) -> Result:
+        """For a rank that reads the terminal, as only the main thread hears Ctrl-C there."""
+        self._errands.append((errand, reply := queue.SimpleQueue[Result]()))
+        return reply.get()
+
     def check_process(self, rank: Rank, action: object) -> None:
         if os.getpid() != self._pid and rank.size > 1:
             raise child_cannot_communicate(rank.rank, action)
 
     def _pass_on(self, ctrl_c: KeyboardInterrupt) -> None:
         """Give each rank a KeyboardInterrupt in its turn, and wait while they handle it."""
-        with self._striking:
-            self._ctrl_c, self._must_leave_waits = ctrl_c, True
-            for rank in self._ranks:
-                rank.has_ctrl_c = True
+        self._ctrl_c, self._is_ctrl_c_due = ctrl_c, True
+        if self._lasts:
+            with contextlib.suppress(KeyboardInterrupt):
+                self._over.wait(STOP_TOGETHER_WITHIN_S)
+        self.hand_out_ctrl_c()
         watchdog, give_up_at = Watchdog(), 0.0
         struck: tuple[int, Position | None] | None = None
         while not self._over.wait(_SAMPLE_EVERY_S):
@@ -545,6 +560,10 @@ class Simulation:
         self._wake_paused_ranks()
 
     def _check_progress(self, watchdog: Watchdog) -> None:
+        while self._errands:
+            errand, reply = self._errands.popleft()
+            reply.put(errand())
+            self._turn += 1  # the time that it took is not the rank's
         if woken := [rank for rank in self._ranks if rank.voice.has_woken()]:
             raise woken_out_of_turn(woken[0].rank) from self._failure
         holder = self._holder

@@ -13,6 +13,8 @@ Note = TypeVar("Note")
 Collective = Literal["all-reduce", "reduce-scatter", "all-gather", "all-to-all"]
 
 _DEFAULT_TIMEOUT_S = 1800.0
+# Ranks that will go on after Ctrl-C get this long to stop together, at an exchange among all.
+STOP_TOGETHER_WITHIN_S = 1.0
 
 
 class Intent(NamedTuple):

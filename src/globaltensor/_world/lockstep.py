@@ -54,6 +54,7 @@ class _Header(NamedTuple):
     digest: bytes
     notes: dict[int, Any]
     enclosure: Any
+    has_ctrl_c: bool
 
 
 class _Question:
@@ -99,6 +100,8 @@ class Lockstep:
         self._rank, self._size, self._on_epoch = rank, size, on_epoch
         self._inbox: SimpleQueue[tuple[int, object]] = SimpleQueue()
         self._epoch = 0
+        # If any rank sets this, all raise KeyboardInterrupt after their next exchange among all.
+        self.is_ctrl_c_due = False
         # By epoch and sender, as a rank that has heard a verdict sooner is already in the next.
         self._headers: dict[tuple[int, int], deque[_Header]] = defaultdict(deque)
         self._verdicts: dict[int, str] = {}
@@ -140,7 +143,8 @@ class Lockstep:
             )
         self._intent = intent
         try:
-            yield self._agree(intent, members, note, enclosures)
+            met, has_ctrl_c = self._agree(intent, members, note, enclosures)
+            yield met
         except OutOfStepError as error:
             self._end_epoch(str(error))
             raise
@@ -150,6 +154,9 @@ class Lockstep:
             raise
         finally:
             self._intent = self._inquiry = None
+        if has_ctrl_c:
+            self.is_ctrl_c_due = False
+            raise KeyboardInterrupt
 
     def carry(self, job: Callable[[], object], partners: Collection[int]) -> None:
         """Inside :meth:`meet`, run a job that moves data, and watch the partners meanwhile."""
@@ -206,7 +213,8 @@ class Lockstep:
 
     def _agree(
         self, intent: Intent, members: tuple[int, ...], note: Any, enclosures: Mapping[int, Any]
-    ) -> Met:
+    ) -> tuple[Met, bool]:
+        has_ctrl_c = self.is_ctrl_c_due and len(members) == self._size
         rounds, of_members = _route(members, self._rank)
         digest = blake2b(repr(intent).encode(), digest_size=16, key=of_members).digest()
         met = Met({} if note is None else {self._rank: note}, {})
@@ -215,16 +223,17 @@ class Lockstep:
             for rank in senders:
                 self._mail.listen_to(rank)
             for rank in receivers:
-                header = _Header(self._epoch, digest, met.notes, enclosures.get(rank))
+                header = _Header(self._epoch, digest, met.notes, enclosures.get(rank), has_ctrl_c)
                 if self._mail.send_letter(rank, header):
                     with_long_headers.append(rank)
                 self._sent[rank] += 1
             for rank, header in self._take_headers(senders, digest).items():
                 met.notes.update(header.notes)
                 met.enclosures[rank] = header.enclosure
+                has_ctrl_c |= header.has_ctrl_c
         if with_long_headers:
             self.carry(self._mail.flush_letters, with_long_headers)
-        return met
+        return met, has_ctrl_c
 
     def _take_headers(self, senders: list[int], digest: bytes) -> dict[int, _Header]:
         queues = {rank: self._headers[self._epoch, rank] for rank in senders}

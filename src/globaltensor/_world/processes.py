@@ -53,7 +53,7 @@ class ProcessWorld(World):
         os.environ.update(mark_of_rank(os.environ))
         when_cuda_starts(partial(choose_gpu, seat.local_rank))
         self._carriers = Carriers(epoch=0)
-        self._lockstep = Lockstep(seat.rank, seat.size, partial(connect, seat), self._begin_epoch)
+        self.lockstep = Lockstep(seat.rank, seat.size, partial(connect, seat), self._begin_epoch)
         # Unlike atexit, this runs in a multiprocessing worker, and not in a rank's forked child.
         multiprocessing.util.Finalize(None, self._leave, exitpriority=0)
 
@@ -92,7 +92,7 @@ class ProcessWorld(World):
             staged = StandIns(device if by_nccl else _HOST)
             leaving = [(rank, staged.source(x)) for rank in outgoing for x in outgoing[rank]]
             coming = [(rank, staged.buffer(x)) for rank in incoming for x in incoming[rank]]
-            carriers, connection = self._carriers, self._lockstep.connection()
+            carriers, connection = self._carriers, self.lockstep.connection()
             if by_nccl:
                 carrier = partial(carriers.of, connection, members, device)
                 self._carry(lambda: carrier().batch(leaving, coming), members, staged)
@@ -119,7 +119,7 @@ class ProcessWorld(World):
             staged = StandIns(device if by_nccl else _HOST)
             sources, buffers = list(map(staged.source, inputs)), list(map(staged.buffer, outputs))
             gpu = device if by_nccl else None
-            carrier = partial(self._carriers.of, self._lockstep.connection(), members, gpu)
+            carrier = partial(self._carriers.of, self.lockstep.connection(), members, gpu)
             self._carry(lambda: carrier().collective(kind, sources, buffers), members, staged)
 
     def _meet(
@@ -128,7 +128,7 @@ class ProcessWorld(World):
         if os.getpid() != self._pid:
             raise child_cannot_communicate(self.rank, intent)
         refuse_in_debugger(self.rank, intent)
-        return self._lockstep.meet(intent, members, note, enclosures)
+        return self.lockstep.meet(intent, members, note, enclosures)
 
     def _carry(self, job: Callable[[], None], partners: Iterable[int], staged: StandIns) -> None:
         on_gpu = staged.device.type == "cuda"
@@ -140,7 +140,7 @@ class ProcessWorld(World):
             with torch.inference_mode(), torch.cuda.device(staged.device if on_gpu else -1):
                 job()
 
-        self._lockstep.carry(run, set(partners) - {self.rank})
+        self.lockstep.carry(run, set(partners) - {self.rank})
         staged.fill_buffers()
 
     def _begin_epoch(self, epoch: int) -> None:
@@ -149,7 +149,7 @@ class ProcessWorld(World):
 
     def _leave(self) -> None:
         # The others must hear first: they may be waiting, and NCCL's shutdown waits for them.
-        self._lockstep.leave(_how_this_process_ends())
+        self.lockstep.leave(_how_this_process_ends())
         self._carriers.finish(LEAVE_WITHIN_S)
         self._carriers.abort()
         background.join_all(_WAKE_WITHIN_S)

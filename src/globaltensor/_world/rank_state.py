@@ -160,8 +160,9 @@ NUMPY_RANDOM = Setting(_read_numpy, _write_numpy)
 GENERATORS = TORCH_RANDOM, CUDA_RANDOM, PYTHON_RANDOM, NUMPY_RANDOM
 
 STREAMS = _attribute(sys, "stdout"), _attribute(sys, "stderr")
+DIRECTORY = Setting(_read_directory, _write_directory)
 # Scripts replace `print` to silence all ranks but one.
-SURROUNDINGS = *STREAMS, _attribute(builtins, "print"), Setting(_read_directory, _write_directory)
+SURROUNDINGS = *STREAMS, _attribute(builtins, "print"), DIRECTORY
 # Decoding every variable at every turn would take as long as the rest together.
 ENVIRONMENT = Setting(lambda: _environment._data.copy(), _write_environment)
 WARNING_FILTERS = Setting(lambda: list(warnings.filters), _write_filters)

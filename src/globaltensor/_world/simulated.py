@@ -120,6 +120,8 @@ class _SimulatedRank(Rank):
             if is_last:
                 meeting.brought.clear()
                 simulation.end(simulation.unmatched.pop(key))
+                if len(members) == self.size:
+                    simulation.hand_out_ctrl_c()
             # The last member pauses too, so that the lowest one goes on first.
             simulation.pause(self, Wait(meeting, intent, sys._getframe(1)))
         self.wait(meeting, intent)
