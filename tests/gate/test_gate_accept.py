@@ -30,6 +30,7 @@ FILES = {
     ".. testoutput:: a\n  :hide:\n\n  «x|a\n\n  b»\n\n"
     ".. testcode:: a\n\n  print(1)«|\n\n.. testoutput:: a\n\n  1»\n\n"
     ".. testcode::\n\n   print(2)\n\n.. testoutput::«|\n\n   2»\n\nEnd.\n",
+    "left_out.rst": ".. doctest::\n   :skipif: rank == 1\n\n   >>> 5\n   «4|5»\n",
     "quoted.md": "> - ```pycon\n>   >>> rank«|\n>   [rank 0] 0\n>   [rank 1] 1»\n>   ```\n",
     "myst.md": "````{note}\n```{testcode}\nprint(1)\n```«|\n\n```{testoutput}\n1\n```»\n````\n"
     ":::{testcode}\nprint(2)\n:::\n:::{testoutput}\n«3|2»\n:::\n",
@@ -41,6 +42,14 @@ FILES = {
     "attached.py": "from globaltensor import add_docstr\ndef f(): pass\ndef g(): pass\n"
     "add_docstr(\n  f,\n  QText.\n\n  >>> rank\n  «0|[rank 0] 0\n  [rank 1] 1»\n  Q,\n)\n"
     "add_docstr(g, fQ{g.__name__}\n    >>> dict()\n    «1|{{}}»\n    Q)\n",
+}
+UNFIT = {
+    "one_line.py": '">>> 1\\n2"',
+    "template.py": "import globaltensor\ndef f(): pass\n"
+    'globaltensor.add_docstr(f, """{}\n>>> dict(a=1)\n""".format("f"))',
+    "comment.md": "<!--\n>>> pass\n-->\n",
+    "groups.rst": ".. testsetup:: a\n\n  x = 1\n\n.. testsetup:: b\n\n  x = 2\n\n"
+    ".. doctest:: a, b\n\n  >>> x\n  1\n",
 }
 
 
@@ -86,12 +95,13 @@ def test_report_can_be_pasted(pytester):
 
 def test_what_is_not_a_matter_of_text_still_fails(pytester):
     page = pytester.makefile(".rst", raises=">>> 1\n>>> y = 1 / rank\n>>> 'y' in dir()")
-    module = pytester.makepyfile(one_line='">>> 1\\n2"')
+    for name, text in UNFIT.items():
+        (pytester.path / name).write_text(text)
     result = gate(pytester, "--doctest-accept")
-    result.assert_outcomes(failed=2)
+    result.assert_outcomes(failed=5, passed=1)
     result.stdout.fnmatch_lines(["*cannot be written into the file*", "*unexpected exception*"])
     assert page.read_text() == ">>> 1\n1\n>>> y = 1 / rank\n>>> 'y' in dir()"
-    assert module.read_text() == '">>> 1\\n2"'
+    assert {name: (pytester.path / name).read_text() for name in UNFIT} == UNFIT
 
 
 def test_file_that_has_changed_meanwhile_is_left_alone(pytester):

@@ -1,7 +1,7 @@
 """Parsing, running and judging, without pytest's collection."""
 
 from functools import partial
-from textwrap import dedent
+from textwrap import dedent, indent
 
 import pytest
 import torch
@@ -27,7 +27,9 @@ def parse(text, path):
 
 def run_simulated(transcript, ranks, variables):
     recorder = Recorder()
-    SimulatedRanks(ranks).run_afresh(partial(run_transcript, transcript, None, variables), recorder)
+    SimulatedRanks(ranks).run_afresh(
+        partial(run_transcript, transcript, None, [variables] * ranks), recorder
+    )
     return recorder.observations
 
 
@@ -201,6 +203,7 @@ def test_marker_starts_a_transcript():
         (">>> (1,\n...2)", "needs a space after '...'"),
         ("  >>> 1\n1", "indented less than its prompt"),
         (">>> 1  # doctest: +ELIPSIS", "'+ELIPSIS' is not a doctest directive"),
+        (">>> # xdoctest: +REQUIRES(modul:torch)", "not 'modul:torch'"),
         (">>> # a comment\n1", "without code"),
     ],
 )
@@ -270,6 +273,7 @@ def sphinx_pages(block):
 
 
 EXAMPLE = ">>> 1\nOUT"
+PAIR = directive("testcode::", "print(1)") + directive("testoutput::", "OUT")
 MARKDOWN = {
     **sphinx_pages(myst),
     "nested": fence("{note}", fence("pycon", EXAMPLE), "````"),
@@ -286,12 +290,23 @@ MARKDOWN = {
     "below a quotation": f"> Quoted.\n{EXAMPLE}",
     "output like markup": ">>> print('# a\\n- b\\n---'); 1\n# a\n- b\n---\nOUT",
     "comment": f"<!--\n{EXAMPLE}\n\n-->",
+    "quoted directives": fence("rst", directive("testcode::", "1 / 0"))
+    + fence("markdown", myst("testcode::", "1 / 0"), "````")
+    + EXAMPLE,
     "unclosed": f"```\n{EXAMPLE}",
     "skip ends with the fence": fence("", ">>> # xdoctest: +SKIP\n>>> 1 / 0") + EXAMPLE,
 }
 RST = {
     **sphinx_pages(directive),
     "quoted directive": directive("code-block:: rst", directive("testcode::", "1 / 0")) + EXAMPLE,
+    "directive in a directive": indent(directive("note::", PAIR), "  "),
+    "directive in a list": "1. Like this::\n\n     code\n\n" + indent(PAIR, "   "),
+    "directive at a bullet": "- " + indent(PAIR.replace("::", " ::"), "  ").lstrip(),
+    "prompt at a bullet": "* - >>> 1\n    OUT",
+    "comment": "..\n" + indent(directive("testcode::", "1 / 0"), "   ") + EXAMPLE,
+    "flag in a string": '>>> len("# doctest: (a)") // 14\nOUT',
+    "requirement lifted": ">>> # xdoctest: +SKIP\n>>> # xdoctest: -REQUIRES(module:no)\n"
+    f">>> 1 / 0\n>>> # xdoctest: -SKIP\n{EXAMPLE}",
     "groups without blocks": ">>> x = 1\n\n" + directive("doctest:: a", ">>> x\nOUT"),
     "skip of a section": f'A::\n\n  >>> # xdoctest: +SKIP("no, (never)")\n  >>> 1 / 0\n\n'
     f"  >>> 1 / 0\n\nB:\n\n{EXAMPLE}",

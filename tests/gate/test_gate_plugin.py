@@ -301,12 +301,13 @@ def test_each_rank_has_its_own_copy_of_the_namespace(pytester):
         import math, threading, pytest
 
         @pytest.fixture(autouse=True)
-        def names(doctest_namespace):
-            seen = []
+        def names(doctest_namespace, monkeypatch):
+            doctest_namespace["patch"], seen = monkeypatch, []
             doctest_namespace.update(seen=seen, both=[seen, math], lock=threading.Lock())
     """)
     pytester.makefile(".rst", page=">>> seen.append(1)\n>>> both[0], lock.locked()\n([1], False)")
-    gate(pytester).assert_outcomes(passed=1)
+    pytester.makefile(".md", a=">>> patch.setattr(both[1], 'e', 3)", b=">>> both[1].e < 3\nTrue")
+    gate(pytester).assert_outcomes(passed=3)
 
 
 def test_blocks_in_docstrings_have_their_real_lines(pytester):

@@ -25,6 +25,9 @@ from globaltensor._live.notation import lines_of, merged
 _LINE_END = re.compile(r"\r\n?|\n")
 _ANCHOR = re.compile(r"(?P<margin>.*?)(?:>>>|(?P<opening>\.\. +|(?P<fence>[`~:]{3,}) *\{)test)")
 _CLOSING_QUOTES = re.compile(r"""("{3}|'{3})(?!["']).*""")
+# Right below an example these are read as its output, but they end what stands around it.
+_CLOSING_MARKUP = re.compile(r"""(-->|</pre>|</code>|"{3}|'{3})\s*$""", re.MULTILINE)
+_TEMPLATE_FIELD = re.compile("[{}%]")
 _BLANK = "<BLANKLINE>"
 
 
@@ -47,6 +50,9 @@ class Original:
 
     def edit(self, example: Example, lines_by_rank: Sequence[Sequence[str]]) -> Edit | None:
         """Return the edit that gives an example this output, if the file can hold it."""
+        new_text = "\n".join(merged(lines_by_rank))
+        if any(each not in new_text for each in _CLOSING_MARKUP.findall(example.expected)):
+            return None
         encoding = encoding_of(self._path, self._data, self._configured)
         content = self._data.decode(encoding)
         # A label also keeps a line from being read as a prompt, or as the end of a fence.
@@ -148,13 +154,24 @@ _ESCAPES: tuple[Callable[[str], str], ...] = (
 
 
 def _changed_string(content: str, changed: str) -> tuple[Text, Text]:
-    """Raise ``ValueError`` unless two modules differ in exactly one string."""
+    """Raise ``ValueError`` unless two modules differ in exactly one string, and harmlessly."""
     with warnings.catch_warnings(action="ignore"):
-        nodes = zip(ast.walk(ast.parse(content)), ast.walk(ast.parse(changed)), strict=True)
-    ((old, new),) = (pair for each in nodes if (pair := tuple(map(_value, each)))[0] != pair[1])
-    if not isinstance(old, str) or not isinstance(new, str):
+        tree = ast.parse(content)
+        nodes = zip(ast.walk(tree), ast.walk(ast.parse(changed)), strict=True)
+    ((node, other),) = (pair for pair in nodes if _value(pair[0]) != _value(pair[1]))
+    if not isinstance(old := _value(node), str) or not isinstance(new := _value(other), str):
         raise ValueError("The code has changed.")
+    is_template = any(node in ast.walk(each) for each in ast.walk(tree) if _fills_template(each))
+    if is_template and _TEMPLATE_FIELD.findall(old) != _TEMPLATE_FIELD.findall(new):
+        raise ValueError("The fields of a template have changed.")
     return Text("", old), Text("", new)
+
+
+def _fills_template(node: ast.AST) -> bool:
+    match node:
+        case ast.BinOp(op=ast.Mod()) | ast.Attribute(attr="format" | "format_map"):
+            return True
+    return False
 
 
 def _value(node: ast.AST) -> Any:

@@ -9,8 +9,13 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 IGNORE_WANT = doctest.register_optionflag("IGNORE_WANT")
+_UNMET = doctest.register_optionflag("REQUIRES")
+LEFT_OUT = doctest.SKIP | _UNMET
 
-_COMMENT = re.compile(r"""#\s*(x?)doctest:((?:[^\n'"(]|\(.*\))*)$""", re.MULTILINE)
+_PLATFORMS = "linux", "darwin", "win32", "posix", "nt", "cpython", "pypy"
+_COMMENT = re.compile(
+    r"""#\s*(x?)doctest:((?:(?:SKIP|REQUIRES|WANT)\(.*\)|[^\n'"])*)$""", re.MULTILINE
+)
 _FLAG = re.compile(r"([^\s,(]+)(?:\((.*?)\)(?=[\s,]*(?:[-+]|$)))?")
 
 
@@ -35,10 +40,8 @@ def read_flags(text: str, is_xdoctests: bool = False) -> Flags:
         sign, name = word[0], word[1:]
         if is_xdoctests and sign not in "+-":
             sign, name = "+", word
-        if name == "REQUIRES":
-            if all(map(_is_met, argument.split(","))):
-                continue
-            name = "SKIP"
+        if name == "REQUIRES" and all([*map(_is_met, argument.split(","))]):
+            continue
         if sign in "+-" and (flag := doctest.OPTIONFLAGS_BY_NAME.get(name)):
             flags = flags.then(Flags(on=flag) if sign == "+" else Flags(off=flag))
         elif not is_xdoctests:  # xdoctest has more flags, which tune its own comparison
@@ -56,7 +59,7 @@ def for_python(versions: str) -> Flags:
 
 def _is_met(requirement: str) -> bool:
     kind, _, name = (requirement := requirement.strip(" '\"")).partition(":")
-    if kind == "module":
+    if kind == "module" and all(map(str.isidentifier, name.split("."))):
         try:
             return find_spec(name) is not None
         except ImportError:
@@ -64,5 +67,10 @@ def _is_met(requirement: str) -> bool:
     if kind == "env":
         name, relation, value = [*re.split("(==|!=)", name), "!=", ""][:3]
         return (os.environ.get(name, "") == value) == (relation == "==")
-    tags = sys.platform, os.name, sys.implementation.name, "py3"
-    return requirement in sys.argv or requirement.lower() in tags
+    if requirement.startswith("--"):
+        return requirement in sys.argv
+    if requirement.lower() in _PLATFORMS:
+        return requirement.lower() in (sys.platform, os.name, sys.implementation.name)
+    raise ValueError(
+        f"REQUIRES takes module:NAME, env:NAME, a --flag or a platform, not {requirement!r}."
+    )

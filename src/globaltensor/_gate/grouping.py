@@ -14,6 +14,8 @@ def parse(text: Text, path: str) -> list[Transcript]:
     # A text with prompts alone is one script, whatever its groups are.
     has_groups = any(each.example.kind != "prompt" for each in entries)
     names = {name: None for each in entries for name in each.groups if name != "*"}
+    if has_groups and len(names) > 1:
+        found = list(map(_unless_shared, found))
     transcripts = []
     for name in names if has_groups and names else ["*"]:
         own = [
@@ -21,6 +23,13 @@ def parse(text: Text, path: str) -> list[Transcript]:
         ]
         transcripts += _cut_at_markers(list(_with_outputs(own)), path)
     return sorted(transcripts, key=lambda each: each.checked[0].line)
+
+
+def _unless_shared(each: Marker | Entry | Output) -> Marker | Entry | Output:
+    """Output that is accepted for one group could be wrong for another, so it gets no slot."""
+    if isinstance(each, Marker) or (len(each.groups) == 1 and each.groups != ("*",)):
+        return each
+    return each._replace(example=each.example._replace(slot=None))
 
 
 def _with_outputs(found: Iterable[Marker | Entry | Output]) -> Iterator[Marker | Example]:

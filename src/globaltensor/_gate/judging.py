@@ -65,11 +65,16 @@ class Judge:
         """Return the lines that each rank should have below an example. What is true stays."""
         example = self.transcript.examples[position]
         texts = [_own(example, rank) for rank in range(self.world_size)]
-        for seen in observations:
-            if seen.position == position and not self._matches(texts[seen.rank], seen):
-                actual = _as_written(seen, texts[seen.rank])
-                elided = self._with_ellipses(texts[seen.rank], actual, seen)
-                texts[seen.rank] = elided if self._matches(elided, seen) else actual
+        heard = {seen.rank: seen for seen in observations if seen.position == position}
+        for rank, seen in heard.items():
+            if not self._matches(texts[rank], seen):
+                actual = _as_written(seen, texts[rank])
+                elided = self._with_ellipses(texts[rank], actual, seen)
+                texts[rank] = elided if self._matches(elided, seen) else actual
+        if example.skip_if or example.only_if:  # a rank that has left it out has no say
+            distinct = {texts[rank] for rank in heard}
+            rest = distinct.pop() if len(distinct) == 1 else ""
+            texts = [text if rank in heard else rest for rank, text in enumerate(texts)]
         return [[line if line.strip() else "<BLANKLINE>" for line in lines_of(x)] for x in texts]
 
     def _with_ellipses(self, expected: str, actual: str, seen: Observation) -> str:

@@ -9,12 +9,18 @@ from markdown_it.rules_block.fence import make_fence_rule
 
 _PROMPT = re.compile(r"[ \t\xa0]*>>>")
 _TEST_DIRECTIVE = re.compile(r"\{(doctest|test(?:code|output|setup|cleanup))\}(.*)")
+_CONTAINER = re.compile(r"\{(?!code|sourcecode)")
 _INTERRUPTS = ["paragraph", "reference", "blockquote", "list"]
 
 
-def without_markup(text: str) -> list[str | None]:
-    """Take the marks of lists and quotes off examples. A fence becomes None, or a directive."""
+def without_markup(text: str, is_quoted: bool = False) -> list[str | None]:
+    """Take the marks of lists and quotes off examples. A fence becomes None, or a directive.
+
+    In a text that ``is_quoted``, as a block of code, only prompts count.
+    """
     lines: list[str | None] = [*re.split(r"\r\n?|\n", text)]
+    if is_quoted:
+        lines = ["" if (line or "").lstrip().startswith(".. ") else line for line in lines]
     for token in _parser().parse(text):
         if token.type not in ("fence", "examples") or token.map is None:
             continue
@@ -22,11 +28,12 @@ def without_markup(text: str) -> list[str | None]:
         body: list[str | None] = [*content.split("\n")] if token.content else []
         if token.type == "fence":
             opening = None
-            if directive := _TEST_DIRECTIVE.match(token.info.strip()):
+            if not is_quoted and (directive := _TEST_DIRECTIVE.match(token.info.strip())):
                 opening = f".. {directive[1]}:: {directive[2]}"
                 body = [f" {line}" for line in _with_colon_options(body)]
-            elif body and "{eval-rst}" not in token.info:
-                body = without_markup(content)  # a directive, or a quoted page, has fences too
+            elif body and (is_quoted or "{eval-rst}" not in token.info):
+                is_code = token.markup[0] != ":" and not _CONTAINER.match(token.info.strip())
+                body = without_markup(content, is_quoted or is_code)
             body = [opening, *body, None]
         lines[start:end] = body[: end - start]
     return lines

@@ -16,9 +16,13 @@ from globaltensor._live.notation import continues, has_code, read_marker
 
 # Text from a web page may be indented with no-break spaces. Its examples must not go unseen.
 _PROMPT = re.compile(r"[ \t\xa0]*>>>")
-_DIRECTIVE = re.compile(r"([ \t]*)\.\. +(doctest|test(?:code|output|setup|cleanup))::(.*)")
+_BULLETS = re.compile(r"^[ \t]*(?:(?:[-*+]|\d+[.)]|#\.)[ \t]+)+")
+_DIRECTIVE = re.compile(r"([ \t]*)\.\. +(doctest|test(?:code|output|setup|cleanup)) ?::(.*)")
 _OPTION = re.compile(r"\s*:([\w-]+):(?:\s+(.*))?$")
-_QUOTED_CODE = re.compile(r"[ \t]*(\.\. +(code|code-block|sourcecode)::.*|(?!\.\. ).*::)\s*$")
+# What opens a code block, a literal block or a comment. Sphinx runs no directive in those.
+_QUOTATION = re.compile(
+    r"[ \t]*+(\.\. +(code|code-block|sourcecode) ?::.*|(?!\.\. ).*::|\.\.( +(?!\[)((?!::).)*)?)\s*$"
+)
 _FENCE = re.compile(r"^[ \t]*(```|:::+\{|~~~.*\n[ \t]*>>>)", re.MULTILINE)
 # Whatever can begin an example. A text without any has none.
 ANCHOR = re.compile(r">>>|(?:\.\. +|\{)test(?:code|output|setup|cleanup)")
@@ -60,7 +64,7 @@ class _Block:
 
 
 def may_have_examples(content: str) -> bool:
-    return bool(re.search(rf"(?m)^[ \t\xa0`~:]*({ANCHOR.pattern})", content))
+    return bool(re.search(rf"(?m)^[-*+#.)\d \t\xa0`~:]*({ANCHOR.pattern})", content))
 
 
 def scan(text: Text, path: str) -> list[Marker | Entry | Output]:
@@ -72,9 +76,9 @@ def scan(text: Text, path: str) -> list[Marker | Entry | Output]:
         raise MalformedExampleError(path, scanner.line(scanner.at), str(error)) from None
 
 
-def _lines(text: Text) -> Sequence[str | None]:
+def _lines(text: Text) -> list[str | None]:
     if not (text.is_markdown or _FENCE.search(text.content)):
-        return re.split(r"\r\n?|\n", text.content)
+        return [*re.split(r"\r\n?|\n", text.content)]
     try:
         from globaltensor._gate.markdown import without_markup
     except ImportError:
@@ -85,7 +89,7 @@ def _lines(text: Text) -> Sequence[str | None]:
 class _Scanner:
     def __init__(self, text: Text) -> None:
         self._text = text
-        self._lines: Sequence[str | None] = ()
+        self._lines: list[str | None] = []
         self._found: list[Marker | Entry | Output] = []
         self.at = 0
         self._doctest = _Block(0, 0)
@@ -98,15 +102,16 @@ class _Scanner:
         return at + 1 if lines is None else lines[min(at, len(lines) - 1)]
 
     def scan(self) -> list[Marker | Entry | Output]:
-        self._lines = _lines(self._text) if ANCHOR.search(self._text.content) else ()
+        self._lines = _lines(self._text) if ANCHOR.search(self._text.content) else []
         while self.at < len(self._lines):
-            line = self._lines[self.at] or ""
+            if line := self._get(self.at):
+                line = self._lines[self.at] = _BULLETS.sub(_blanked, line)
             if _PROMPT.match(line):
                 self._read_prompts()
             elif (directive := _DIRECTIVE.match(line)) and self.at >= self._quotation_end:
                 self._read_directive(*directive.groups())
             else:
-                if _QUOTED_CODE.match(line) and not line.strip().startswith("Example"):
+                if _QUOTATION.match(line):
                     end = self._end_of_indented(_depth(line) + 1)
                     self._quotation_end = max(self._quotation_end, end)
                 self.at += 1
@@ -215,6 +220,10 @@ class _Scanner:
 
     def _get(self, at: int) -> str:
         return self._lines[at] or "" if at < len(self._lines) else ""
+
+
+def _blanked(match: re.Match[str]) -> str:
+    return re.sub(r"\S", " ", match[0])
 
 
 def _depth(line: str) -> int:

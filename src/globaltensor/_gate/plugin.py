@@ -1,6 +1,5 @@
 """The pytest side of the gate: files become collectors, and transcripts become tests."""
 
-import doctest
 import os
 import pickle
 from collections import Counter, defaultdict
@@ -15,6 +14,7 @@ import pytest
 from globaltensor._gate.accepting import Edit, Original, apply
 from globaltensor._gate.examples import MalformedExampleError, Transcript
 from globaltensor._gate.finding import PythonFile, read_page
+from globaltensor._gate.flags import LEFT_OUT
 from globaltensor._gate.grouping import parse
 from globaltensor._gate.judging import Judge
 from globaltensor._gate.measuring import Measurements
@@ -22,16 +22,14 @@ from globaltensor._gate.parsing import Text
 from globaltensor._gate.pytest_private import DOCTEST_COLLECTORS, LazyModule
 from globaltensor._gate.referee import Referee
 from globaltensor._gate.reporting import reports
-from globaltensor._gate.running import run_transcript
+from globaltensor._gate.running import copy_for_a_rank, run_transcript
 from globaltensor._gate.settings import Settings
 from globaltensor._live.pool import Pool, TooManyProcesses
 from globaltensor._live.ranks import RanksLost, SimulatedRanks, Task
 
 _PAGES = (".rst", ".md")
 _RUN_WHEN_IMPORTED = ("__main__.py", "setup.py")
-_BY_HAND = (
-    "This output cannot be written into the file. Paste it, or make the string a plain one.\n"
-)
+_BY_HAND = "This output cannot be written into the file without harm. Change it by hand.\n"
 
 
 class Gate:
@@ -107,14 +105,15 @@ class Gate:
     ) -> None:
         """Run ``transcript`` and fail if any rank does not do what it says."""
         settings = self._settings
-        if all(example.flags_on & doctest.SKIP for example in transcript.checked):
+        if all(example.flags_on & LEFT_OUT for example in transcript.checked):
             pytest.skip("every example is marked +SKIP")
         transcript = replace(transcript, examples=settings.setup + transcript.examples)
         judge = Judge(
             transcript, transcript.ranks or settings.ranks, settings.flags, settings.checker
         )
         referee = Referee(judge, settings, self._config)
-        task = partial(run_transcript, transcript, file.imported, doctest_namespace)
+        variables = [copy_for_a_rank(doctest_namespace) for _ in range(judge.world_size)]
+        task = partial(run_transcript, transcript, file.imported, variables)
         reasons = self._run(judge, task, referee)
         if referee.has_quit:
             pytest.exit("Quitting debugger")
@@ -135,8 +134,9 @@ class Gate:
     def _run(self, judge: Judge, task: Task[str | None], referee: Referee) -> list[str | None]:
         transcript, size = judge.transcript, judge.world_size
         place = f"{transcript.path}:{transcript.checked[0].line}"
+        is_simulated = (transcript.backend or self._settings.backend) == "simulated"
         try:
-            if (transcript.backend or self._settings.backend) == "simulated":
+            if is_simulated:
                 return SimulatedRanks(size).run_afresh(task, referee)
             if size not in self._pools:
                 self._pools[size] = Pool(size)
@@ -152,7 +152,7 @@ class Gate:
             raise _failure(f"{place}: {error}") from None
         finally:
             referee.stderr.finish()
-            if referee.is_broken and size in self._pools:
+            if referee.is_broken and not is_simulated and size in self._pools:
                 self._pools[size].close()  # a rank may have begun a call that the others never made
 
     def _accept(
@@ -236,4 +236,5 @@ def _shown(path: Path, config: pytest.Config) -> str:
 
 
 def _failure(message: str) -> BaseException:
-    return pytest.fail.Exception(message, pytrace=False)
+    # Examples can print lone surrogates, which pytest-xdist cannot send.
+    return pytest.fail.Exception(message.encode(errors="backslashreplace").decode(), pytrace=False)

@@ -1,17 +1,17 @@
 """Running a transcript, and recording what each example did on each rank."""
 
 import copy
-import doctest
 import io
 import linecache
 import sys
 from bdb import BdbQuit
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from globaltensor._gate.examples import Example, Transcript
+from globaltensor._gate.flags import LEFT_OUT
 from globaltensor._live.audience import Audience, Outcome
 from globaltensor._live.interpreter import Interpreter, Statement
 from globaltensor._world.output import LabelledStream
@@ -61,17 +61,17 @@ class Recorder(Audience):
 def run_transcript(
     transcript: Transcript,
     module: ModuleType | None,
-    variables: Mapping[str, Any],
+    variables_by_rank: Sequence[Mapping[str, Any]],
     interpreter: Interpreter,
 ) -> str | None:
     """The task of one rank. If an example calls ``pytest.skip``, it returns the reason."""
     interpreter.namespace.update(vars(module) if module else {})
-    interpreter.namespace.update(_own_copies(variables))
+    interpreter.namespace.update(variables_by_rank[interpreter.rank])
     _register_sources(transcript)
     conditions: dict[str, bool] = {}
     reason, has_stopped = None, False
     for position, example in enumerate(transcript.examples):
-        if example.flags_on & doctest.SKIP or (has_stopped and example.kind != "testcleanup"):
+        if example.flags_on & LEFT_OUT or (has_stopped and example.kind != "testcleanup"):
             continue
         filename = _filename(transcript, example)
         statement = Statement(example.source, filename, example.line, example.kind == "prompt")
@@ -91,8 +91,10 @@ def run_transcript(
     return reason
 
 
-def _own_copies(variables: Mapping[str, Any]) -> dict[str, Any]:
-    copies, memo = {}, {id(module): module for module in list(sys.modules.values())}
+def copy_for_a_rank(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """A sentinel has nothing but its identity, and a fixture of pytest's must be torn down."""
+    shared = [x for x in variables.values() if type(x) is object or _is_pytests(x)]
+    copies, memo = {}, {id(each): each for each in [*sys.modules.values(), *shared]}
     for name, value in variables.items():
         attempt = memo.copy()
         try:
@@ -100,6 +102,10 @@ def _own_copies(variables: Mapping[str, Any]) -> dict[str, Any]:
         except Exception:
             copies[name] = value  # such as an open file or a lock, of which there is only one
     return copies
+
+
+def _is_pytests(value: object) -> bool:
+    return type(value).__module__.startswith("_pytest.")
 
 
 def _evaluate_conditions(

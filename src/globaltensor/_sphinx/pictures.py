@@ -102,7 +102,7 @@ def _draw(transcript: Transcript, requests: list[_Request], config: Config) -> N
     ]
     transcript, recorder = replace(transcript, examples=examples), Recorder()
     judge = Judge(transcript, rank_count(str(transcript.ranks or config.picture_ranks)))
-    task = partial(run_transcript, transcript, None, {"__picture__": keep})
+    task = partial(run_transcript, transcript, None, [{"__picture__": keep}] * judge.world_size)
     SimulatedRanks(judge.world_size).run_afresh(task, recorder)
     errors = {x.position: x.exception.strip() for x in recorder.observations if judge.is_broken(x)}
     pictures = {at for at, each in enumerate(examples) if each.source.startswith("__picture__")}
