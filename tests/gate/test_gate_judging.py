@@ -302,6 +302,7 @@ RST = {
     "directive in a directive": indent(directive("note::", PAIR), "  "),
     "directive in a list": "1. Like this::\n\n     code\n\n" + indent(PAIR, "   "),
     "directive at a bullet": "- " + indent(PAIR.replace("::", " ::"), "  ").lstrip(),
+    "title like a fence": f"Title\n`````\n\n{PAIR}",
     "prompt at a bullet": "* - >>> 1\n    OUT",
     "comment": "..\n" + indent(directive("testcode::", "1 / 0"), "   ") + EXAMPLE,
     "flag in a string": '>>> len("# doctest: (a)") // 14\nOUT',

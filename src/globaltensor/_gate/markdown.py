@@ -13,10 +13,11 @@ _CONTAINER = re.compile(r"\{(?!code|sourcecode)")
 _INTERRUPTS = ["paragraph", "reference", "blockquote", "list"]
 
 
-def without_markup(text: str, is_quoted: bool = False) -> list[str | None]:
+def without_markup(text: str, may_quote: bool, is_quoted: bool = False) -> list[str | None]:
     """Take the marks of lists and quotes off examples. A fence becomes None, or a directive.
 
-    In a text that ``is_quoted``, as a block of code, only prompts count.
+    In a text that ``is_quoted``, as a block of code, only prompts count. Outside Markdown
+    files no fence ``may_quote``, as there it could be the underline of a title.
     """
     lines: list[str | None] = [*re.split(r"\r\n?|\n", text)]
     if is_quoted:
@@ -33,7 +34,7 @@ def without_markup(text: str, is_quoted: bool = False) -> list[str | None]:
                 body = [f" {line}" for line in _with_colon_options(body)]
             elif body and (is_quoted or "{eval-rst}" not in token.info):
                 is_code = token.markup[0] != ":" and not _CONTAINER.match(token.info.strip())
-                body = without_markup(content, is_quoted or is_code)
+                body = without_markup(content, may_quote, is_quoted or (may_quote and is_code))
             body = [opening, *body, None]
         lines[start:end] = body[: end - start]
     return lines

@@ -83,7 +83,7 @@ def _lines(text: Text) -> list[str | None]:
         from globaltensor._gate.markdown import without_markup
     except ImportError:
         raise ValueError("To read Markdown, run: pip install 'globaltensor[gate]'") from None
-    return without_markup(text.content)
+    return without_markup(text.content, may_quote=text.is_markdown)
 
 
 class _Scanner:
