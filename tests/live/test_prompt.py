@@ -112,7 +112,7 @@ SESSIONS = {
         "[rank 1] a? \n[rank 1] 'yes'\n",
     ),
     "debugger": (
-        "if rank: breakpoint()\np x\np x.tolist()\nc\nx.tolist()",
+        "if rank: breakpoint(); _ = x + 1\np x\np x.tolist()\nc\nx.tolist()",
         "...(Pdb rank 1) \ntensor(size=(4,), piece_of_rank_1=[2, 3],...stopped in a debugger..."
         "\n[0, 1, 2, 3]\n",
     ),

@@ -58,7 +58,8 @@ class Link:
             debugger = self._debuggers[rank] = Debugger(rank, self)
             if header is not None:
                 debugger.message(header)
-            debugger.set_trace(sys._getframe(1))
+            debugger.set_trace(caller := sys._getframe(1))
+            debugger.set_next(caller)  # and not in whatever the rest of its line calls
 
     def stop_stepping(self, rank: int) -> None:
         if debugger := self._debuggers.pop(rank, None):
