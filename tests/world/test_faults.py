@@ -201,7 +201,7 @@ def wait_in_a_circle_after_others_have_left(folder):
     wait_until(lambda: len(list(folder.iterdir())) == 4)
     # This holds Python's lock, so what the leaving ranks send piles up.
     ctypes.PyDLL(None).usleep(300_000)
-    wait_until(lambda: len(current_world()._lockstep._farewells) == 4)
+    wait_until(lambda: len(current_world().lockstep._farewells) == 4)
     return pairs[rank].to_global(sbp=B)
 
 

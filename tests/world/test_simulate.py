@@ -22,7 +22,7 @@ import torch
 from backends import wait_until
 
 import globaltensor as flow
-from globaltensor._launch import cli
+from globaltensor.__main__ import main
 from globaltensor._world import baton, watchdog
 
 rank = flow.env.get_rank
@@ -316,7 +316,7 @@ def test_the_script_gets_its_arguments_as_they_are(given, tmp_path, capsys, monk
     monkeypatch.setattr(sys, "path", list(sys.path))
     script = tmp_path / "echo.py"
     script.write_text("import sys; print(sys.argv[1:])")
-    assert cli.main(["run", "-n", "1", str(script), *given]) == 0
+    assert main(["run", "-n", "1", str(script), *given]) == 0
     assert capsys.readouterr().out == f"[rank 0] {given}\n"
 
 
