@@ -44,8 +44,9 @@ def main() -> int:
     if unknown := [name for name in names if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
 
-    # The tests keep two cores busy by themselves. The other parts run two at a time.
-    light = [name for name in names if name != "tests"]
+    # The tests keep two cores busy by themselves. The other parts run two at a time, and from
+    # the last, as the slow ones are listed last and should not be left to run alone.
+    light = [name for name in reversed(names) if name != "tests"]
     with ThreadPoolExecutor(2) as pool:
         verdicts = dict(zip(light, pool.map(run, light), strict=True))
     if "tests" in names:
