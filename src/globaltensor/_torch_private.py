@@ -222,6 +222,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def below_user_call() -> bool:
+    """A call from Python has been through ``__torch_function__``, which turns itself off."""
+    return not torch._C._is_torch_function_enabled()
+
+
 def base_of(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
 

@@ -8,6 +8,7 @@ import torch
 from globaltensor._ops.dispatch import run
 from globaltensor._ops.registry import memory_operator
 from globaltensor._state.state import Cause, State
+from globaltensor._state.totals import Total
 from globaltensor._state.wrapper import AnyWrapper, Wrapper, wrap
 from globaltensor._torch_private import Operator, define_operator
 from globaltensor._values.layout import Layout
@@ -49,8 +50,9 @@ def _convert(op: Operator, fingerprint: int, tensor: Any, layout: Layout, cause:
     state = tensor._state
     # Whether a leaf's gradient must be copied may differ by rank.
     fingerprint = state.fingerprint() if layout == state.spec.layout else fingerprint
-    piece = state.copy_as(layout, cause)
-    return wrap(type(tensor), State(piece, state.spec.on(layout), state.world, fingerprint))
+    made = State(state.copy_as(layout, cause), state.spec.on(layout), state.world, fingerprint)
+    state.note_total(Total(layout, made.piece), owner=made)
+    return wrap(type(tensor), made)
 
 
 @memory_operator(_HAND_OUT)

@@ -10,6 +10,7 @@ from globaltensor._ops.bindings import binding_of
 from globaltensor._ops.prediction import UNKNOWN, predicted, results_on_host
 from globaltensor._ops.random import SEEDS, does_draw, reads_only_shape
 from globaltensor._ops.registry import Handler, entry_of, handler_for
+from globaltensor._rules import gradients
 from globaltensor._rules.call import Call
 from globaltensor._rules.choice import choose
 from globaltensor._rules.notation import Signature, all_broadcast
@@ -44,6 +45,8 @@ class Step(NamedTuple):
     # The operands that are written, and those that are plain tensors.
     written: Sequence[int]
     plain: Sequence[int]
+    # The partial operands whose totals are known.
+    summed: Sequence[int]
     is_fallback: bool = False
 
     # A step runs by a handler,
@@ -81,7 +84,13 @@ class Step(NamedTuple):
         return any(x.dtype.is_complex or x.neg for x in (*self.inputs, *self.outputs))
 
 
-def decide(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world_size: int) -> Step:
+def decide(
+    op: Operator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    world_size: int,
+    by_autograd: bool = False,
+) -> Step:
     named = arguments.by_name(op, args, kwargs)
     handler = handler_for(op, named)
     step = _as_given(op, args, kwargs, checks_placement=handler is None)
@@ -92,7 +101,7 @@ def decide(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world_size
     needs_wholes = draws and not any(isinstance(x, RandomRule) for x in entry_of(op).rules)
     if needs_wholes or names_device or set(step.written) & set(step.plain):
         step = _on_world(step, world_size, draws)
-    elif on_pieces := _on_pieces(step, args, kwargs):
+    elif on_pieces := _on_pieces(step, args, kwargs, by_autograd):
         step = on_pieces._replace(on_world=draws, draws=draws)
     else:
         step = _on_world(step, world_size, draws)
@@ -115,7 +124,8 @@ def _as_given(
     cause = Cause("item") if name == "_local_scalar_dense" else Cause(name, is_operator=True)
     # This package's own operators take their cause as an argument.
     cause = next((arg for arg in args if isinstance(arg, Cause)), cause)
-    return Step(op, cause, placement, inputs, [x.layout for x in inputs], written, plain)
+    summed = [at for at, x in enumerate(operands) if at not in plain and x._state.is_summed()]
+    return Step(op, cause, placement, inputs, [x.layout for x in inputs], written, plain, summed)
 
 
 def _by_handler(step: Step, handler: Handler) -> Step:
@@ -151,7 +161,9 @@ def _leaving_seeds(step: Step, named: dict[str, Any]) -> Step:
     return step._replace(layouts=layouts)
 
 
-def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
+def _on_pieces(
+    step: Step, args: Sequence[Any], kwargs: dict[str, Any], by_autograd: bool
+) -> Step | None:
     """Return None if only the values can tell what the operator returns, or that it raises."""
     op, placement, inputs, written = step.op, step.placement, step.inputs, step.written
     declared, metas = schema(op), [spec.meta() for spec in inputs]
@@ -168,9 +180,11 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
     returned = [targets.get(id(output)) for output in arguments.tensors_in([result])]
     signatures = [all_broadcast(call), *(rule.signatures(call) if rule else ())]
     signatures = [each for each in signatures if _writes_in_place(each, returned)]
+    if by_autograd:
+        signatures = gradients.signatures_in_backward(rule, call, signatures, inputs, step.summed)
     # An operand from another placement arrives whole.
     here = [x if x.layout.placement == placement else x.on(replicated(placement)) for x in inputs]
-    choice = choose(signatures, here, written)
+    choice = choose(signatures, here, written, step.summed, makes_terms=by_autograd)
 
     layouts = list(_layouts(placement, [signature.inputs for signature in choice]))
     produced = _layouts(placement, [signature.outputs for signature in choice])
@@ -187,7 +201,9 @@ def _on_pieces(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Step 
         if id(value) in targets:
             given = [*enumerate(args), *kwargs.items()]
             return Written(next(at for at, argument in given if argument is value))
-        outputs.append(spec_of(value if is_view else value.resolve_conj(), layout, is_weight))
+        is_behind = gradients.is_behind_weight(layout, inputs, layouts, by_autograd)
+        like = value if is_view else value.resolve_conj()
+        outputs.append(spec_of(like, layout, is_weight, is_behind))
         return outputs[-1]
 
     window, kernel = None, rule.kernel if rule else None

@@ -18,6 +18,7 @@ from globaltensor._state.wrapper import Wrapper, refuse_foreign, refuse_local_gr
 from globaltensor._torch_private import (
     Operator,
     applying_lazy_bits,
+    below_user_call,
     counts_own_writes,
     in_backward,
     is_traced,
@@ -31,6 +32,7 @@ from globaltensor._world.current import current_world
 from globaltensor._world.interface import World
 
 _MOST_STEPS = 4096
+_SUMMED = "summed"
 _default_dtype = torch.get_default_dtype
 
 
@@ -79,7 +81,7 @@ def dispatch(
             "itself, and not through make_fx, torch.func.linearize or torch.jit.trace."
         )
     world = current_world()
-    key: list[Any] = [id(op), world.size, _default_dtype()]
+    key: list[Any] = [id(op), world.size, _default_dtype(), in_backward() and not below_user_call()]
     states: list[Any] = []
     varying: list[int] = []
     with without_torch_function():
@@ -125,6 +127,8 @@ def _scan(
                 refuse_foreign(state)
             states.append(state)
             key.append(state.spec)
+            if (state.base or state).totals and state.is_summed():
+                key.append(_SUMMED)
             varying.append(state.fingerprint())
         elif kind is int or value is None:
             key.append(value)
@@ -154,8 +158,8 @@ def _decide(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world: World, key: list[Any]
 ) -> _Cached:
     with applying_lazy_bits():
-        step = decide(op, args, kwargs, world.size)
-    constants = [each for each in key[3:] if not isinstance(each, Spec)]
+        step = decide(op, args, kwargs, world.size, by_autograd=key[3])
+    constants = [each for each in key[4:] if not isinstance(each, Spec)]
     cached = _Cached(step, fingerprints.of_text(f"{op} {constants}"), {})
     # A float that the key leaves out may be the reason why the result is unknown.
     if not (step.on_world and _ignores_floats(op)):

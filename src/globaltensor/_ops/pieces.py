@@ -1,7 +1,7 @@
 """Binds a step to one rank's pieces.
 
-The closure reads the pieces, runs the kernel and wraps its results. Two more stages go around
-that only if the step needs them: noting writes, and before it all, boxing the operands.
+The closure reads the pieces, runs the kernel and wraps its results. More stages go around that
+only if the step needs them: passing totals on, noting writes, and before it all, boxing operands.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +13,12 @@ import torch
 from globaltensor._ops.deciding import Step, Written, map_results, without_device
 from globaltensor._rules.rule import Pieces
 from globaltensor._state.state import Borrowed, State
+from globaltensor._state.totals import Total
 from globaltensor._state.wrapper import Wrapper, wrap, wrap_view
-from globaltensor._values.arguments import substitute
+from globaltensor._values.arguments import substitute, tensors_in
 from globaltensor._values.box import Shape
 from globaltensor._values.device import piece_device
+from globaltensor._values.sbp import broadcast
 from globaltensor._values.spec import Spec, spec_of
 from globaltensor._world.current import current_world
 
@@ -33,8 +35,10 @@ def bind_to_pieces(cls: type[Wrapper], step: Step, rank: int) -> Closure:
     closure = _computing(cls, step, rank)
     if step.is_view:
         closure = _viewing(step, closure)
-    if step.written:
+    elif step.written:
         closure = _writing(step, closure)
+    elif step.reads_values and any(layout.partial_axes for layout in step.layouts):
+        closure = _passing_totals_on(step, closure)
     if step.moving or step.plain or len(step.written) > 1:
         closure = _boxing(step, closure)
     return closure
@@ -84,10 +88,33 @@ def _writing(step: Step, compute: Closure) -> Closure:
     return write
 
 
+def _passing_totals_on(step: Step, compute: Closure) -> Closure:
+    """Run a linear operator on its operands' totals too, if they are known, to know the result's."""
+    summed = {at: layout.summed() for at, layout in enumerate(step.layouts) if layout.partial_axes}
+    axes = {axis for layout in step.layouts for axis in layout.partial_axes}
+
+    def pass_on(states: list[State], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
+        result, on_totals, is_true = compute(states, args, kwargs, fingerprint), [*states], True
+        for at, layout in summed.items():
+            state = states[at]
+            if (total := state.known_total(layout)) is None or total.layout != layout:
+                return result
+            if is_true := is_true and total.piece is not None:
+                on_totals[at] = State(total.piece, state.spec, state.world, fingerprint)
+        totals = compute(on_totals, args, kwargs, fingerprint) if is_true else result
+        for made, known in zip(*(tensors_in([x]) for x in (result, totals)), strict=True):
+            layout = made._state.spec.layout.along(axes, broadcast)
+            made._state.note_total(Total(layout, known._state.piece if is_true else None))
+        return result
+
+    return pass_on
+
+
 def _boxing(step: Step, compute: Closure) -> Closure:
     """An operand that is only read gets a copy. One that is viewed or written needs a mirror."""
     aliased = [0] if step.is_view else step.written
     copies = {at: step.inputs[at].on(step.layouts[at]) for at in step.moving if at not in aliased}
+    spread = {at for at, spec in copies.items() if spec.layout.summed() == step.inputs[at].layout}
     always_mirrors = len(copies) < len(step.moving)
 
     def box(states: list[Any], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
@@ -98,8 +125,12 @@ def _boxing(step: Step, compute: Closure) -> Closure:
             for at in aliased:
                 states[at] = states[at].mirrored(step.layouts[at], step.cause, step.window)
         for at, spec in copies.items():
-            piece = states[at].read_as(spec.layout, step.cause)
-            states[at] = State(piece, spec, states[at].world, fingerprint)
+            given = states[at]
+            states[at] = State(
+                given.read_as(spec.layout, step.cause), spec, given.world, fingerprint
+            )
+            if at in spread:
+                states[at].note_total(Total(given.spec.layout, given.read()))
         return compute(states, args, kwargs, fingerprint)
 
     return box

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from globaltensor._boxing.cost import elements_sent
 from globaltensor._rules.notation import Signature
 from globaltensor._values.placement import grid_shape
-from globaltensor._values.sbp import Sbp, partial_sum, split_dim
+from globaltensor._values.sbp import Sbp, broadcast, partial_sum, split_dim
 from globaltensor._values.spec import Spec
 
 # An SBP for each operand, on one axis.
@@ -24,32 +24,53 @@ class Price(NamedTuple):
     operands_changed: int
 
 
-def candidates(signatures: Sequence[Signature], held: Column) -> list[Signature]:
-    """Return those for one axis that convert nothing into P, and add no split that no input has."""
+def candidates(
+    signatures: Sequence[Signature], held: Column, makes_terms: bool = False
+) -> list[Signature]:
+    """Return those for one axis that add no split that no input has.
+
+    Only with ``makes_terms`` may an operand become P, and only to join terms that others bring.
+    """
 
     def is_in_reach(signature: Signature) -> bool:
         pairs = list(zip(signature.inputs, held, strict=True))
-        if any(wanted == partial_sum != own for wanted, own in pairs):
+        kept = {old for new, old in pairs if new == old}
+        spread = {old for new, old in pairs if new == partial_sum != old}
+        if spread and not makes_terms:
             return False
-        splits = any(split_dim(sbp) is not None for sbp in (*signature.inputs, *signature.outputs))
-        return not splits or any(new == old for new, old in pairs if split_dim(old) is not None)
+        if any(split_dim(sbp) is not None for sbp in (*signature.inputs, *signature.outputs)):
+            return any(split_dim(sbp) is not None for sbp in kept)
+        return not spread or (spread == {broadcast} and partial_sum in kept)
 
     return list(filter(is_in_reach, signatures))
 
 
-def price(wanted: Sequence[Column], inputs: Sequence[Spec], written: Collection[int]) -> Price:
-    """Return what it takes to give the operands these SBPs, one column for each axis."""
+def price(
+    wanted: Sequence[Column],
+    inputs: Sequence[Spec],
+    written: Collection[int],
+    summed: Collection[int] = (),
+) -> Price:
+    """Return what it takes to give the operands these SBPs, one column for each axis.
+
+    The operands in ``summed`` are partial, but their totals are known.
+    """
     sent = {}
     for at, (spec, sbp) in enumerate(zip(inputs, zip(*wanted, strict=True), strict=True)):
         if sbp != spec.layout.sbp:
             grid = grid_shape(spec.layout.placement)
-            sent[at] = elements_sent(spec.layout.sbp, sbp, grid, spec.shape) * spec.dtype.itemsize
+            held = spec.layout.summed() if at in summed and partial_sum not in sbp else spec.layout
+            sent[at] = elements_sent(held.sbp, sbp, grid, spec.shape) * spec.dtype.itemsize
     of_weights = sum((count for at, count in sent.items() if inputs[at].is_weight), Fraction())
     return Price(len(sent.keys() & written), of_weights, sum(sent.values(), Fraction()), len(sent))
 
 
 def choose(
-    signatures: Sequence[Signature], inputs: Sequence[Spec], written: Collection[int]
+    signatures: Sequence[Signature],
+    inputs: Sequence[Spec],
+    written: Collection[int],
+    summed: Collection[int] = (),
+    makes_terms: bool = False,
 ) -> list[Signature]:
     """Return a signature for each axis. The first of ``signatures`` is the all-broadcast one.
 
@@ -58,7 +79,7 @@ def choose(
     """
     grid = grid_shape(inputs[0].layout.placement)
     held: list[Column] = list(zip(*(spec.layout.sbp for spec in inputs), strict=True))
-    options = [candidates(signatures, column) for column in held]
+    options = [candidates(signatures, column, makes_terms) for column in held]
     wanted = list(held)
     chosen: dict[int, Signature] = {}
 
@@ -67,7 +88,9 @@ def choose(
         return signature.granule % (grid[axis] * math.prod(others)) == 0
 
     def price_of(axis: int, signature: Signature) -> Price:
-        return price([*wanted[:axis], signature.inputs, *wanted[axis + 1 :]], inputs, written)
+        return price(
+            [*wanted[:axis], signature.inputs, *wanted[axis + 1 :]], inputs, written, summed
+        )
 
     for axis in [*range(len(grid))] * 2:
         possible = (each for each in options[axis] if lines_up(axis, each))

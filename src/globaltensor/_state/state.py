@@ -14,7 +14,9 @@ import torch
 
 from globaltensor._boxing.cells import own_slice
 from globaltensor._boxing.executor import convert
+from globaltensor._boxing.groups import group_of
 from globaltensor._state import fingerprints
+from globaltensor._state.totals import Total, Totals
 from globaltensor._torch_private import set_lazy_bits
 from globaltensor._values.box import Box, extent, within
 from globaltensor._values.device import piece_device
@@ -22,7 +24,7 @@ from globaltensor._values.layout import Layout, everywhere, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._values.spec import Spec, spec_of
 from globaltensor._world.copy import copy
-from globaltensor._world.interface import World
+from globaltensor._world.interface import Intent, World
 
 
 class Cause(NamedTuple):
@@ -39,7 +41,7 @@ _WRITE_BACK = Cause("write through a view", is_operator=True)
 class State:
     __slots__ = (
         *("piece", "spec", "world", "_fingerprint"),
-        *("base", "mirror", "depth", "writes", "twins", "__weakref__"),
+        *("base", "mirror", "depth", "writes", "twins", "totals", "is_shared", "__weakref__"),
     )
 
     def __init__(self, piece: torch.Tensor, spec: Spec, world: World, fingerprint: int) -> None:
@@ -58,10 +60,15 @@ class State:
         self.writes = 0
         # The roots that were made from the same local memory, this one among them.
         self.twins: WeakSet[State] | None = None
+        # For a root under P, what it and its views have been summed to.
+        self.totals: Totals | None = None
+        # For a root, whether a local tensor on this rank has its memory, and may write it unseen.
+        self.is_shared = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "State":
         made = shallow_copy(self)
         made.piece, made.base, made.mirror = deepcopy((self.piece, self.base, self.mirror), memo)
+        made.totals = None
         if self.twins is not None:
             made.twins = memo.setdefault(id(self.twins), WeakSet())
             made.twins.add(made)
@@ -106,36 +113,53 @@ class State:
         """Return the piece under ``layout`` for reading only, as it may share memory."""
         if layout == self.spec.layout:
             return self.read()
-        index = own_slice(self.spec.layout, layout, self.spec.shape, self.world.rank)
+        piece, spec = self._nearest(layout, cause)
+        if layout == spec.layout:
+            return piece
+        index = own_slice(spec.layout, layout, spec.shape, self.world.rank)
         if index is None:
-            return self.copy_as(layout, cause)
-        self._announce(self.spec, layout, cause)
-        return self.read()[index]
+            piece = self._convert(piece, spec, layout, cause)
+            self.note_total(Total(layout, piece))
+            return piece
+        self._announce(spec, layout, cause)
+        return piece[index]
 
     def copy_as(self, layout: Layout, cause: Cause, window: Box | None = None) -> torch.Tensor:
         """Return the piece under ``layout``, in new contiguous memory."""
-        (piece, spec), world = self.read_window(window), self.world
-        self._announce(spec, layout, cause)
-        types = {spec.layout.placement.type, layout.placement.type}
-        details = cause.name, self.fingerprint()
-        if len(types) == 1 or "meta" in types:
-            return convert(world, piece, spec.shape, spec.layout, layout, *details)
-        # Between device types, ranks exchange on the CPU.
-        device = piece_device(layout.placement.type, world)
-        on_cpu = spec.layout.with_type("cpu"), layout.with_type("cpu")
-        return copy(convert(world, copy(piece, "cpu"), spec.shape, *on_cpu, *details), device)
-
-    def read_window(self, window: Box | None) -> tuple[torch.Tensor, Spec]:
-        """Return the part of the piece that lies in ``window``, and the spec of such parts."""
-        piece, spec = self.read(), self.spec
-        if window is None:
-            return piece, spec
-        held = spec.layout.box(spec.shape, self.world.rank)
-        return piece if held is None else piece[within(window, held)], spec.part(window)
+        piece, spec = self._nearest(layout, cause)
+        return self._convert(*_part(piece, spec, window, self.world.rank), layout, cause)
 
     def gather(self, cause: Cause) -> torch.Tensor:
         """Return a copy of the whole value on every rank of the world."""
-        return self.copy_as(everywhere(self.spec.layout.placement.type, self.world.size), cause)
+        layout = everywhere(self.spec.layout.placement.type, self.world.size)
+        whole = self.copy_as(layout, cause)
+        if self.spec.layout.partial_axes:
+            self.note_total(Total(layout, whole.clone()))
+        return whole
+
+    def note_total(self, total: Total, owner: "State | None" = None) -> None:
+        """Remember the value under another layout, if that has summed terms."""
+        own, root = self.spec.layout, self.base or self
+        is_sum = len(total.layout.partial_axes) < len(own.partial_axes)
+        if is_sum and total.layout.placement.type == own.placement.type and not total.layout.window:
+            root.totals = root.totals or Totals(root.spec, root.piece, root.is_shared)
+            root.totals.add(self.spec, None if self.mirror else self.piece, total, owner)
+
+    def is_summed(self) -> bool:
+        totals = (self.base or self).totals
+        return totals is not None and totals.has_summed(self.spec)
+
+    def known_total(self, target: Layout) -> Total | None:
+        """Return a total that shortens the way to ``target``. This does not communicate."""
+        totals = (self.base or self).totals
+        return totals and totals.nearest(self.spec, None if self.mirror else self.piece, target)
+
+    def share_with_local(self) -> None:
+        """Call this before the piece becomes the memory of a local tensor."""
+        root = self.base or self
+        root.is_shared = True
+        if root.totals:
+            root.totals.watch()
 
     def check_writable(self) -> None:
         if type(self.base or self) is Borrowed:
@@ -155,11 +179,52 @@ class State:
             root._fingerprint = fingerprint
             for written in root.twins or (root,):
                 written.writes += 1
+                written.totals = None
+
+    def _nearest(self, target: Layout, cause: Cause) -> tuple[torch.Tensor, Spec]:
+        """Return the piece and the spec from which to reach ``target``: a total's, or these."""
+        terms, spec, world = self.read(), self.spec, self.world
+        if (total := self.known_total(target)) is None:
+            return terms, spec
+        layout, piece = total
+        if not terms.is_meta and any(
+            x.box(spec.shape, world.rank) is not None for x in (spec.layout, layout)
+        ):
+            summers = group_of(spec.layout, layout, world.rank).members
+            intent = Intent(cause.name, f"of a known sum, from {spec.layout}", self.fingerprint())
+            piece = piece if all(world.share(intent, piece is not None, summers)) else None
+        if piece is None:
+            piece = self._convert(terms, spec, layout, cause)
+            self.note_total(Total(layout, piece))
+        return piece, spec.on(layout)
+
+    def _convert(
+        self, piece: torch.Tensor, spec: Spec, layout: Layout, cause: Cause
+    ) -> torch.Tensor:
+        self._announce(spec, layout, cause)
+        types = {spec.layout.placement.type, layout.placement.type}
+        world, details = self.world, (cause.name, self.fingerprint())
+        if len(types) == 1 or "meta" in types:
+            return convert(world, piece, spec.shape, spec.layout, layout, *details)
+        # Between device types, ranks exchange on the CPU.
+        device = piece_device(layout.placement.type, world)
+        on_cpu = spec.layout.with_type("cpu"), layout.with_type("cpu")
+        return copy(convert(world, copy(piece, "cpu"), spec.shape, *on_cpu, *details), device)
 
     def _announce(self, moved: Spec, target: Layout, cause: Cause) -> None:
         for observer in self.world.observers:
             if target != moved.layout:
                 observer.before_transfer(self, moved, target, cause)
+
+
+def _part(
+    piece: torch.Tensor, spec: Spec, window: Box | None, rank: int
+) -> tuple[torch.Tensor, Spec]:
+    """Return the part of a piece that lies in ``window``, and the spec of such parts."""
+    if window is None:
+        return piece, spec
+    held = spec.layout.box(spec.shape, rank)
+    return piece if held is None else piece[within(window, held)], spec.part(window)
 
 
 class Mirror:
@@ -199,7 +264,7 @@ class Mirror:
 
     def write_back(self, fingerprint: int) -> None:
         source = self.source
-        target, spec = source.read_window(self.window)
+        target, spec = _part(source.read(), source.spec, self.window, source.world.rank)
         written = State(self.piece, self.spec, source.world, fingerprint)
         target.copy_(written.read_as(spec.layout, _WRITE_BACK))
         source.note_write(fingerprint)

@@ -132,6 +132,7 @@ def _piece(tensor: Wrapper, copy: bool) -> torch.Tensor:
     if copy:
         return piece_of(tensor).clone().as_subclass(tensor._local_class)
     state = tensor._state
+    state.share_with_local()
     ledger_of(state.world).enter_piece(state.mirror or state.root())
     return alias_versioned_with(piece_of(tensor), tensor, tensor._local_class)
 
@@ -157,6 +158,7 @@ def _global(
     state = result._state
     if copy or device != local.device or world.rank not in layout.ranks:
         return result
+    state.share_with_local()
     if twin is not None:
         twin.join(state)
     elif not gives and not local.is_contiguous():  # so that a twin can lie alike on every rank

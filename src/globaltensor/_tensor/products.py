@@ -88,8 +88,9 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> Any:
         (a, b), (of_a, of_b, of_result) = ctx.saved_tensors, ctx.terms
         with without_torch_function():
-            for_a = None if b is None else _product(grad, b.conj(), (of_result, of_b, of_a))
-            for_b = None if a is None else _product(grad, a.conj(), (of_result, of_a, of_b))
+            a, b = (x if x is None else x.conj() for x in (a, b))
+        for_a = None if b is None else _product(grad, b, (of_result, of_b, of_a))
+        for_b = None if a is None else _product(grad, a, (of_result, of_a, of_b))
         # Autograd sums a gradient over the dimensions along which its tensor was broadcast.
         return for_a, for_b, grad if ctx.needs_input_grad[2] else None, None, None
 

@@ -43,6 +43,10 @@ class Layout(NamedTuple):
         axes = zip(self.sbp, grid_shape(self.placement), strict=True)
         return any(sbp == broadcast and size > 1 for sbp, size in axes)
 
+    @property
+    def partial_axes(self) -> frozenset[int]:
+        return frozenset(axis for axis, sbp in enumerate(self.sbp) if sbp == partial_sum)
+
     def box(self, shape: Shape, rank: int) -> Box | None:
         """Return the indices that ``rank`` holds, or None if it is outside the placement."""
         return _box(self, shape, rank)
@@ -72,6 +76,14 @@ class Layout(NamedTuple):
     def without_splits(self, dims: Collection[int]) -> "Layout":
         kept = (broadcast if split_dim(sbp) in dims else sbp for sbp in self.sbp)
         return Layout(self.placement, tuple(kept))
+
+    def along(self, axes: Collection[int], sbp: Sbp) -> "Layout":
+        """Return the layout that has ``sbp`` on these axes, and is like this one on the others."""
+        changed = (sbp if axis in axes else own for axis, own in enumerate(self.sbp))
+        return Layout(self.placement, tuple(changed))
+
+    def summed(self) -> "Layout":
+        return self.along(self.partial_axes, broadcast)
 
     def inherited_by(self, ndim: int) -> "Layout":
         """Keep the splits that a tensor with ``ndim`` dimensions can have. The rest becomes B."""
