@@ -19,7 +19,7 @@ from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import Wrapper, common_placement
 from globaltensor._torch_private import Operator, schema
 from globaltensor._values import arguments
-from globaltensor._values.box import Box
+from globaltensor._values.box import Box, whole
 from globaltensor._values.layout import Layout, everywhere, replicated
 from globaltensor._values.placement import Placement
 from globaltensor._values.spec import Spec, spec_of
@@ -65,6 +65,7 @@ class Step(NamedTuple):
     # The only part of the operand that a view needs, if the operand must move.
     window: Box | None = None
     reads_values: bool = True
+    serves_empty_pieces: bool = False
     # Whether the results are known to have the same shapes and dtypes in every call.
     is_steady: bool = False
     # Each operand with its position, if all are positional arguments by themselves.
@@ -72,7 +73,8 @@ class Step(NamedTuple):
 
     @property
     def moving(self) -> list[int]:
-        return [at for at, spec in enumerate(self.inputs) if spec.layout != self.layouts[at]]
+        changed = [at for at, spec in enumerate(self.inputs) if spec.layout != self.layouts[at]]
+        return [0] if self.window else changed
 
     @property
     def is_restatement(self) -> bool:
@@ -207,8 +209,11 @@ def _on_pieces(
         return outputs[-1]
 
     window, kernel = None, rule.kernel if rule else None
-    if rule and rule.window and layouts[0] != inputs[0].layout:
+    is_recut = any(signature.most_pieces for signature in choice)
+    if rule and rule.window and (is_recut or layouts[0] != inputs[0].layout):
         window, kernel = rule.window(call)
+    elif is_recut:
+        layouts = list(_side_by_side(layouts, call))
     return step._replace(
         layouts=layouts,
         is_fallback=rule is None and not all(x.layout.is_whole for x in inputs),
@@ -219,6 +224,8 @@ def _on_pieces(
         is_view=is_view,
         window=window,
         reads_values=rule is None or rule.reads_values,
+        serves_empty_pieces=rule is not None
+        and (rule.serves_empty_pieces or not rule.reads_values),
         is_steady=rule is not None and rule.is_built_in,
         positions=list(enumerate(positions)) if is_flat else None,
     )
@@ -245,6 +252,15 @@ def without_device(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _layouts(placement: Placement, by_axis: Sequence[Sequence[Any]]) -> Iterator[Layout]:
     return (Layout(placement, sbp) for sbp in zip(*by_axis, strict=True))
+
+
+def _side_by_side(layouts: Sequence[Layout], call: Call) -> Iterator[Layout]:
+    """Cut each operand of a join where its part of the result is cut."""
+    shape, dim, start = call.outputs[0].shape, call["dim"], 0
+    for layout, operand in zip(layouts, call.inputs, strict=True):
+        part = list(whole(shape))
+        part[dim] = range(start, start := start + operand.shape[dim])
+        yield layout._replace(window=(shape, tuple(part)))
 
 
 def _writes_in_place(signature: Signature, returned: Sequence[int | None]) -> bool:

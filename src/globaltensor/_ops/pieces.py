@@ -89,7 +89,7 @@ def _writing(step: Step, compute: Closure) -> Closure:
 
 
 def _passing_totals_on(step: Step, compute: Closure) -> Closure:
-    """Run a linear operator on its operands' totals too, if they are known, to know the result's."""
+    """If the totals of a linear operator's operands are known, run it on them for the result's."""
     summed = {at: layout.summed() for at, layout in enumerate(step.layouts) if layout.partial_axes}
     axes = {axis for layout in step.layouts for axis in layout.partial_axes}
 
@@ -140,7 +140,7 @@ def _kernel(step: Step, rank: int, shapes: list[Shape]) -> Callable[..., Any]:
     boxes = [layout.box(x.shape, rank) for layout, x in zip(step.layouts, step.inputs, strict=True)]
     # A rank with no items adds nothing, and many kernels refuse empty tensors.
     is_idle = step.placement.type == "meta" or any(
-        box is None or (step.reads_values and all(spec.shape) and not all(box))
+        box is None or (not step.serves_empty_pieces and all(spec.shape) and not all(box))
         for box, spec in zip(boxes, step.inputs, strict=True)
     )
     if is_idle:

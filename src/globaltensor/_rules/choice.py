@@ -85,7 +85,8 @@ def choose(
 
     def lines_up(axis: int, signature: Signature) -> bool:
         others = (grid[at] for at, other in chosen.items() if at != axis and other == signature)
-        return signature.granule % (grid[axis] * math.prod(others)) == 0
+        pieces = grid[axis] * math.prod(others)
+        return signature.granule % pieces == 0 and pieces <= (signature.most_pieces or pieces)
 
     def price_of(axis: int, signature: Signature) -> Price:
         return price(

@@ -31,7 +31,7 @@ def _without(term: str, dims: Collection[int]) -> str:
     return "".join(letter for dim, letter in enumerate(term) if dim not in dims)
 
 
-def _resized_dims(call: Call) -> set[int]:
+def resized_dims(call: Call) -> set[int]:
     """Return the dimensions in which the call's tensors differ."""
     shapes = [operand.shape for operand in (*call.inputs, *call.outputs)]
     return {dim for dim, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1}
@@ -58,10 +58,8 @@ def along_dim(call: Call) -> str:
     >>> along_dim(example_call(aten.cumsum, like(3, 4, 6), 1))
     'a_c->a_c'
     """
-    if not all(x.shape for x in call.inputs):  # gather lets a scalar stand for a vector
-        return no_split(call)
     dims = named_dims(call.arguments.get("dim", call.arguments.get("dims")), call.ndim)
-    term = letters(call.ndim, dims | _resized_dims(call))
+    term = letters(call.ndim, dims | resized_dims(call))
     return f"{term}->{term}"
 
 
@@ -71,7 +69,7 @@ def resizing(call: Call) -> str:
     >>> resizing(example_call(aten.slice.Tensor, like(4, 6), 1, 2, 5))
     'a_->a_'
     """
-    term = letters(call.ndim, _resized_dims(call))
+    term = letters(call.ndim, resized_dims(call))
     return f"{term}->{term}"
 
 
@@ -113,16 +111,6 @@ def inserting_dim(call: Call) -> str:
     """
     dims = named_dims(call["dim"], call.ndim + 1)
     return f"{_without(letters(call.ndim + 1), dims)}->{letters(call.ndim + 1, dims)}"
-
-
-def selecting_indices(call: Call) -> str:
-    """Any index along ``dim`` may be asked for.
-
-    >>> selecting_indices(example_call(aten.index_select, like(4, 6), 1, ids(3)))
-    'a_,_->a_'
-    """
-    term = letters(call.ndim, named_dims(call["dim"], call.ndim))
-    return f"{term},{WHOLE * call['index'].ndim}->{term}"
 
 
 def permuting(call: Call) -> str:
@@ -265,19 +253,20 @@ def embedding_backward(call: Call) -> str:
 
 
 def negative_log_likelihood(call: Call) -> str:
-    """The target's dimensions may be split, and the classes may not.
+    """The target's dimensions may be split, and so may the classes.
 
     >>> arguments = like(4, 6), ids(4), None, SUM, -100
     >>> negative_log_likelihood(example_call(aten.nll_loss_forward, *arguments))
-    'a_,a,_->,'
+    'aC,a,C->,'
     """
     is_backward = "grad_output" in call.arguments
     # A mean of means would be wrong.
-    if call["self"].ndim == 1 or (call["reduction"] == MEAN and not is_backward):
+    if call["reduction"] == MEAN and not is_backward:
         return no_split(call)
-    target = letters(call["target"].ndim)
-    scores, loss = f"{target[0]}_{target[1:]}", target if call["reduction"] == NO_REDUCTION else ""
-    operands = f"{scores},{target},_"
+    target = letters(call["target"].ndim) if call["self"].ndim > 1 else WHOLE * call["target"].ndim
+    scores = f"{target[0]}C{target[1:]}" if call["self"].ndim > 1 else "C"
+    loss = target if call["reduction"] == NO_REDUCTION and call["self"].ndim > 1 else ""
+    operands = f"{scores},{target},C"
     return f"{loss},{operands},->{scores}" if is_backward else f"{operands}->{loss},"
 
 

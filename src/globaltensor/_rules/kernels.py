@@ -7,6 +7,7 @@ import torch
 from globaltensor._rules.call import Call
 from globaltensor._rules.rule import Kernel, Pieces
 from globaltensor._torch_private import Operator, schema
+from globaltensor._values.arguments import by_name
 from globaltensor._values.box import Box, whole
 
 _READ_BY_ROWS = "query", "key", "value", "attn_bias", "out"
@@ -74,6 +75,21 @@ def look_up_own_rows(
     elsewhere = (indices < rows.start) | (indices >= rows.stop)
     found = op(table, (indices - rows.start).masked_fill_(elsewhere, 0))
     return found.masked_fill_(elsewhere.unsqueeze(-1), 0)
+
+
+def for_own_classes(pieces: Pieces, op: Operator, *args: Any) -> Any:
+    """Ignore the targets whose classes other ranks hold."""
+    call, at = by_name(op, args, {}), int(schema(op).name.endswith("backward"))
+    dim = min(1, call["self"].ndim - 1)
+    held, classes = pieces.input_boxes[at][dim], pieces.input_shapes[at][dim]
+    if len(held) == classes:
+        return op(*args)
+    target = call["target"].long()
+    counts = target != call["ignore_index"]
+    if len(strays := target[counts & ((target < 0) | (target >= classes))]):
+        raise IndexError(f"Target {strays[0]} is out of bounds.")
+    is_own = counts & (target >= held.start) & (target < held.stop)
+    return op(**call | {"target": (target - held.start).where(is_own, -1), "ignore_index": -1})
 
 
 def window_of_select(call: Call) -> tuple[Box, Kernel]:

@@ -47,6 +47,8 @@ class Signature(NamedTuple):
     outputs: tuple[Sbp, ...]
     # If not 0, the split dimensions differ in size, and line up only if the pieces divide this.
     granule: int = 0
+    # If not 0, the operands are cut anew to suit a result of this length, which none may lack.
+    most_pieces: int = 0
 
     def __str__(self) -> str:
         sides = (", ".join(map(short_name, side)) for side in (self.inputs, self.outputs))

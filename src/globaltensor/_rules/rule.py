@@ -40,6 +40,8 @@ Window = Callable[[Call], tuple[Box, Kernel]]
 class Rule:
     reads_values = True
     is_built_in = True
+    # Whether a rank has something to do though its piece of some operand is empty.
+    serves_empty_pieces = False
 
     def __init__(
         self,
@@ -74,6 +76,25 @@ class Rule:
     @property
     def is_pointwise(self) -> bool:
         return self.reads_values and self.equation == POINTWISE.equation
+
+
+class ResizingRule(Rule):
+    """For a slice or a join, whose ``dim`` may be split though its length changes.
+
+    The pieces are cut anew to suit the result, so only the items between the old and the new cuts
+    change rank.
+    """
+
+    serves_empty_pieces = True
+
+    def signatures(self, call: Call) -> list[Signature]:
+        found, shape = super().signatures(call), call.outputs[0].shape
+        if not shape or call.arguments.get("step", 1) != 1:
+            return found
+        along = split(call["dim"] % len(shape))
+        recut = Signature((along,) * len(call.inputs), (along,), most_pieces=shape[call["dim"]])
+        is_resized = not any(each.outputs == recut.outputs for each in found)
+        return [*found, recut] if is_resized and recut.most_pieces else found
 
 
 class ShapeOnlyRule(Rule):

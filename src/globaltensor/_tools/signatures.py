@@ -87,7 +87,8 @@ def _table(rule: Rule, call: Call) -> str:
     lines = [f"{schema(call.op).name}({arguments})"]
     for signature in (*rule.signatures(call), all_broadcast(call)):
         note = f"  (if the number of pieces divides {signature.granule})"
-        lines.append(f"  {signature}{note if signature.granule else ''}")
+        note = note if signature.granule else "  (cut anew)" * bool(signature.most_pieces)
+        lines.append(f"  {signature}{note}")
     return "\n".join(lines)
 
 

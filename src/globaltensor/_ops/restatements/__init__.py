@@ -1,6 +1,15 @@
 """Operators restated through others, so that a split tensor need not be gathered."""
 
 # Importing these enters their handlers in the registry.
-from globaltensor._ops.restatements import cells, compositions, layers, losses, products, reductions
+from globaltensor._ops.restatements import (
+    cells,
+    compositions,
+    layers,
+    losses,
+    parts,
+    products,
+    reductions,
+    rows,
+)
 
-__all__ = ["cells", "compositions", "layers", "losses", "products", "reductions"]
+__all__ = ["cells", "compositions", "layers", "losses", "parts", "products", "reductions", "rows"]

@@ -10,7 +10,6 @@ from globaltensor._ops.registry import memory_operator, restates
 from globaltensor._ops.restatements.operands import (
     Named,
     is_inexact,
-    is_partial,
     is_split,
     summed_up,
     under,
@@ -20,7 +19,7 @@ from globaltensor._rules.equations import named_dims
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import wrap
 from globaltensor._torch_private import Operator, define_operator, schema
-from globaltensor._values.arguments import by_name
+from globaltensor._values.arguments import by_name, tensors_in
 from globaltensor._values.spec import contiguous_spec
 
 aten = torch.ops.aten
@@ -67,13 +66,13 @@ def _variance_from_sums(
 
 
 _REDUCE_PIECES = define_operator(
-    "reduce_pieces(Tensor self, Any cause, Any op, Any dims, Any args, Any options) -> Tensor"
+    "reduce_pieces(Tensor self, Any cause, Any op, Any dims, Any args, Any options) -> Tensor[]"
 )
 
 
 def _reduces_in_stages(call: Named) -> bool:
     x = call["self"]
-    if not _reduces_split(call) or is_partial(x) or x.is_complex():
+    if not _reduces_split(call) or x.is_complex():
         return False
     layout = x._state.spec.layout
     has_empty_pieces = any(size < layout.parts(dim) for dim, size in enumerate(x.shape))
@@ -87,10 +86,56 @@ def _reduces_in_stages(call: Named) -> bool:
 )
 def _in_two_stages(op: Operator, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Reduce each piece, and then the ranks' results."""
+    (staged,) = _of_each_piece(op, x, args, kwargs)
+    return op(staged, *args, **kwargs)
+
+
+def _of_each_piece(op: Operator, x: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the operator's results for all pieces, side by side along the reduced dimensions."""
     dims = named_dims(by_name(op, (x, *args), kwargs).get("dim"), x.ndim)
-    cause = Cause(schema(op).name, is_operator=True)
+    cause, x = Cause(schema(op).name, is_operator=True), summed_up(x, op)
     staged = run(_REDUCE_PIECES, x, cause, op, sorted(dims), args, tuple(kwargs.items()))
-    return op(under(x._state.spec.layout.without_splits(dims), staged, op), *args, **kwargs)
+    return [under(x._state.spec.layout.without_splits(dims), each, op) for each in staged]
+
+
+def _picks_few(call: Named) -> bool:
+    x, dim = call["self"], call["dim"]
+    if not _reduces_in_stages(call):
+        return False
+    return "k" not in call or 0 < 2 * call["k"] * x._state.spec.layout.parts(
+        dim % x.ndim
+    ) <= x.size(dim)
+
+
+@restates(aten.max.dim, aten.min.dim, aten.topk.default, when=_picks_few)
+def _best_of_the_best(op: Operator, x: Any, *args: Any) -> Any:
+    dim = by_name(op, (x, *args), {})["dim"]
+    candidates, places = _of_each_piece(op, x, args, {})
+    values, chosen = op(candidates, *args)
+    indices = places.gather(dim, chosen if chosen.ndim == x.ndim else chosen.unsqueeze(dim))
+    return values, indices if chosen.ndim == x.ndim else indices.squeeze(dim)
+
+
+@restates(
+    aten.argmax.default,
+    aten.argmin.default,
+    when=lambda call: _reduces_in_stages(call) and call["self"].dtype != torch.bool,
+)
+def _place_of_the_best(op: Operator, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    best = aten.max.dim if op is aten.argmax.default else aten.min.dim
+    if dim is not None:
+        return best(x, dim, keepdim)[1]
+    # The first row that has the best item, and the first place in that row.
+    values, columns = best(x, -1)
+    row = op(values)
+    place = row * x.size(-1) + columns.reshape(-1).gather(0, row)
+    return place.view([1] * x.ndim) if keepdim else place
+
+
+@restates(aten.aminmax.default, when=_reduces_in_stages)
+def _both_extremes(op: Operator, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    dims = sorted(named_dims(dim, x.ndim))
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
 
 
 # Unlike a maximum, the results of these for each piece are rounded.
@@ -105,13 +150,23 @@ restates(
 def _reduce_pieces(
     _: Operator, fingerprint: int, x: Any, cause: Cause, op: Any, dims: Any, args: Any, options: Any
 ) -> Any:
-    """Return a tensor that has one item for each piece, along the dimensions that are reduced."""
+    """Return tensors with one item for each piece along the reduced dimensions, or ``k`` items."""
     state, layout, kwargs = x._state, x._state.spec.layout, dict(options)
-    shape = tuple(layout.parts(dim) if dim in dims else size for dim, size in enumerate(x.shape))
-    piece, piece_shape = state.read(), layout.piece_shape(shape, state.world.rank)
-    if state.world.rank in layout.ranks:
-        piece = op(piece, *args, **kwargs).reshape(piece_shape)
+    each = args[0] if op is aten.topk.default else 1
+    shape = tuple(each * layout.parts(dim) if dim in dims else n for dim, n in enumerate(x.shape))
+    piece, box = state.read(), layout.box(state.spec.shape, state.world.rank)
+    piece_shape = layout.piece_shape(shape, state.world.rank)
+    if box is None:
+        samples = tensors_in([op(piece.new_ones([1] * x.ndim).expand(shape), *args, **kwargs)])
+        results = [sample.new_empty(piece_shape) for sample in samples]
     else:
-        piece = op(piece.new_ones([1] * x.ndim), *args, **kwargs).new_empty(piece_shape)
-    spec = contiguous_spec(layout, shape, piece.dtype)
-    return wrap(type(x), State(piece, spec, state.world, fingerprint))
+        values, *indices = tensors_in([op(piece, *args, **kwargs)])
+        in_whole = [values, *(own + box[dims[0]].start for own in indices)]
+        results = [result.reshape(piece_shape) for result in in_whole]
+    return [
+        wrap(
+            type(x),
+            State(y, contiguous_spec(layout, shape, y.dtype), state.world, fingerprint + at),
+        )
+        for at, y in enumerate(results)
+    ]

@@ -6,6 +6,7 @@ The first example of a rule is the one that the reference shows. The tests run a
 from globaltensor._rules.tables import (
     attention,
     images,
+    indexing,
     layers,
     pointwise,
     products,
@@ -15,6 +16,6 @@ from globaltensor._rules.tables import (
 
 RULES = [
     rule
-    for family in (pointwise, products, reductions, shapes, images, layers, attention)
+    for family in (pointwise, products, reductions, shapes, indexing, images, layers, attention)
     for rule in family.RULES
 ]

@@ -5,7 +5,7 @@ import torch
 from globaltensor._rules import equations
 from globaltensor._rules.call import ids, like
 from globaltensor._rules.equations import MEAN, NO_REDUCTION, SUM
-from globaltensor._rules.kernels import look_up_own_rows, with_piece_batch_size
+from globaltensor._rules.kernels import for_own_classes, look_up_own_rows, with_piece_batch_size
 from globaltensor._rules.rule import Rule
 
 aten = torch.ops.aten
@@ -24,8 +24,10 @@ def _negative_log_likelihood(name: str, scores: torch.Tensor, target: torch.Tens
     ]
     equation = equations.negative_log_likelihood
     return [
-        Rule(getattr(aten, f"{name}_forward"), equation, examples=forward),
-        Rule(getattr(aten, f"{name}_backward"), equation, examples=backward),
+        Rule(getattr(aten, f"{name}_forward"), equation, kernel=for_own_classes, examples=forward),
+        Rule(
+            getattr(aten, f"{name}_backward"), equation, kernel=for_own_classes, examples=backward
+        ),
     ]
 
 

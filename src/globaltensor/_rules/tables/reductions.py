@@ -2,11 +2,10 @@
 
 import torch
 
-from globaltensor._rules.call import ids, like
+from globaltensor._rules.call import like
 from globaltensor._rules.equations import (
     along_dim,
     reducing_whole_dims,
-    selecting_indices,
     summing_split_dims,
 )
 from globaltensor._rules.rule import Rule
@@ -56,23 +55,5 @@ RULES = [
         along_dim,
         linear="self",
         examples=[(X, [2], [1]), (CUBE, [1, 2], [0, 2]), (X, [2])],
-    ),
-    Rule(
-        aten.gather,
-        along_dim,
-        linear="self",
-        examples=[(X, 1, ids(4, 3)), (X, 0, ids(4, 6)), (X, 1, ids(3, 3)), (like(6), 0, ids())],
-    ),
-    Rule(
-        [aten.scatter.src, aten.scatter_add],
-        along_dim,
-        linear="self+src",
-        examples=[(X, 1, ids(4, 1), like(4, 1)), (X, 0, ids(1, 6), like(1, 6))],
-    ),
-    Rule(
-        aten.index_select,
-        selecting_indices,
-        linear="self",
-        examples=[(X, 1, ids(3)), (CUBE, -2, ids(4)), (X, 0, ids())],
     ),
 ]

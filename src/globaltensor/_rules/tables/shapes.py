@@ -18,7 +18,7 @@ from globaltensor._rules.kernels import (
     window_of_slice,
     with_piece_shape,
 )
-from globaltensor._rules.rule import Example, Rule, Target
+from globaltensor._rules.rule import Example, ResizingRule, Rule, Target
 
 aten = torch.ops.aten
 X, CUBE = like(4, 6), like(3, 4, 6)
@@ -46,7 +46,7 @@ RULES = [
     Rule(aten.t, permuting, linear="self", examples=[(X,), (like(6),)]),
     Rule(aten.transpose.int, permuting, linear="self", examples=[(CUBE, 0, 2), (CUBE, -1, 1)]),
     Rule(aten.permute, permuting, linear="self", examples=[(CUBE, [2, 0, 1]), (X, [-1, 0])]),
-    Rule(
+    ResizingRule(
         aten.slice.Tensor,
         resizing,
         linear="self",
@@ -87,7 +87,9 @@ RULES = [
         linear="self",
         examples=[(X, [4, 2], 1), (X, [1, 3])],
     ),
-    Rule(aten.cat, along_dim, linear="tensors", examples=[([X, like(4, 3)], 1), ([X, X, X],)]),
+    ResizingRule(
+        aten.cat, along_dim, linear="tensors", examples=[([X, like(4, 3)], 1), ([X, X, X],)]
+    ),
     Rule(aten.stack, inserting_dim, linear="tensors", examples=[([X, X], 1), ([X], -1)]),
     Rule([aten.tril, aten.triu], "...__->...__", linear="self", examples=[(CUBE,)]),
     Rule(aten.constant_pad_nd, padding, examples=[(X, [1, 2], 3), (CUBE, [0, 0, 1, -1])]),
