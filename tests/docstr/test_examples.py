@@ -1,4 +1,4 @@
-"""The scripts of docs/examples learn on both backends, and the notebook shows what it computes."""
+"""The scripts of docs/examples work on both backends, and the notebook shows what it computes."""
 
 import contextlib
 import copy
@@ -19,7 +19,10 @@ from globaltensor.__main__ import main
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 RANKS = 4
+# These compare their own results with plain torch, and their bytes with a formula.
+SCHEMES = ["experts.py", "one_f_one_b.py", "ring_attention.py", "sequence_parallel.py"]
 COMMANDS = {
+    **{script: [] for script in SCHEMES},
     "pipeline.py": ["--steps", "20"],
     "sharded.py": ["--steps", "20"],
     "spirals.py": ["--steps", "20", "--checkpoint", "{folder}/spirals.pt"],
@@ -74,7 +77,7 @@ def test_every_script_is_run_here_and_shown_on_the_site():
 
 
 # One test for each backend, as parallel test workers would each run the scripts again.
-def test_the_scripts_learn(job, spirals_on_one_rank):
+def test_the_scripts_do_what_they_say(job, spirals_on_one_rank):
     outputs, folder = job
     for script in "pipeline.py", "sharded.py", "spirals.py":
         first, *_, last = losses_by_step(outputs[script]).values()
@@ -84,6 +87,10 @@ def test_the_scripts_learn(job, spirals_on_one_rank):
     assert_resumes(outputs["spirals.py"], folder / "spirals.pt", spirals_on_one_rank)
     assert_one_loss_curve(folder / "losses.csv")
     assert_layouts_differ(outputs["transformer.py"])
+    assert_no_activation_is_all_reduced(outputs["sequence_parallel.py"])
+    assert_blocks_go_round_and_back(outputs["ring_attention.py"])
+    assert_experts_are_loaded_unevenly(outputs["experts.py"])
+    assert_stages_alternate(outputs["one_f_one_b.py"])
 
 
 def assert_one_stage_on_each_rank(output):
@@ -118,6 +125,53 @@ def assert_layouts_differ(output):
     assert held["tensor"] < held["2-D"] < held["data"]
     assert held["pipeline"] < held["data"] / 2
     assert 0 < sent["pipeline"] < min(sent["data"], sent["tensor"], sent["2-D"])
+
+
+def bytes_sent(output):
+    return [int(count) for count in re.findall(r"sent (\d+) bytes", output)]
+
+
+def assert_no_activation_is_all_reduced(output):
+    two_all_reduces, small_weights = 4 * (RANKS - 1) * 4 * 20 * 8, 2 * (RANKS - 1) * 4 * 3 * 8
+    assert bytes_sent(output) == [two_all_reduces, two_all_reduces + small_weights]
+    assert re.findall(r"(\w+) +(\S+) +input", output) == [
+        (phase, kind)
+        for phase in ("forward", "backward")
+        for kind in ("all-gather", "reduce-scatter")
+    ]
+
+
+def assert_blocks_go_round_and_back(output):
+    assert bytes_sent(output) == [4 * (RANKS - 1) * 4 * 2 * 6 * RANKS * 8]
+    holders_of_first_block = re.findall(r"-> \[(\d)", output)
+    assert "".join(holders_of_first_block) == "112233" + "221100"
+
+
+def assert_experts_are_loaded_unevenly(output):
+    *busy, idle = map(int, re.findall(r"\d+", output.splitlines()[0]))
+    assert (sum(busy), idle) == (20, 0)
+    assert 0 < min(busy) < max(busy) - 1
+    moved = int(re.search(r"m=(\d+)", output)[1])
+    assert 0 < moved < 20
+    assert bytes_sent(output) == [4 * moved * 4 * 8 + 2 * (RANKS - 1) * 4 * 8 * RANKS]
+
+
+def assert_stages_alternate(output):
+    rows = re.findall(r"stage \d: (.*)  holds (\d)", output)
+    assert [(re.sub("[^FB]", "", steps), int(held)) for steps, held in rows] == [
+        ("FFFFBFBFBBBB", 4),
+        ("FFFBFBFBFBBB", 3),
+        ("FFBFBFBFBFBB", 2),
+        ("FBFBFBFBFBFB", 1),
+    ]
+    assert bytes_sent(output) == [2 * 6 * (RANKS - 1) * 4 * 4 * 8]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_schemes_run_alone_and_with_uneven_pieces(ranks):
+    for script in SCHEMES:
+        counts = bytes_sent(on_simulated_ranks(script, [], ranks))
+        assert {count > 0 for count in counts} == {ranks > 1}, script
 
 
 def test_the_notebook_has_the_outputs_of_a_fresh_kernel(tmp_path, monkeypatch):
