@@ -15,6 +15,7 @@ import nbformat
 import pytest
 from backends import processes, results
 
+import globaltensor as flow
 from globaltensor.__main__ import main
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
@@ -172,6 +173,35 @@ def test_the_schemes_run_alone_and_with_uneven_pieces(ranks):
     for script in SCHEMES:
         counts = bytes_sent(on_simulated_ranks(script, [], ranks))
         assert {count > 0 for count in counts} == {ranks > 1}, script
+
+
+def meet_in_the_middle_of_a_tick():
+    """Stage 0 waits inside its F2 until stage 1 is inside its B1, and the other way round."""
+    example = runpy.run_path(str(EXAMPLES / "one_f_one_b.py"))
+    stages = [flow.placement("cpu", [rank]) for rank in range(2)]
+    own_steps = []
+
+    def take_step(stage, phase):
+        if stage == flow.env.get_rank():
+            own_steps.append(f"{phase}{sum(step[0] == phase for step in own_steps)}")
+            if own_steps[-1] == ("F2", "B1")[stage]:
+                flow.comm.barrier()
+
+    def layer(stage, x):
+        take_step(stage, "F")
+        y = x.exp()
+        y.register_hook(lambda _: take_step(stage, "B"))
+        return y
+
+    x = flow.zeros(1, placement=stages[0], sbp=flow.sbp.broadcast, requires_grad=True)
+    batches = [x] * example["MICRO_BATCHES"]
+    example["run_pipeline"]([partial(layer, 0), partial(layer, 1)], stages, batches)
+    return " ".join(own_steps[:5])
+
+
+def test_the_stages_of_1f1b_work_at_the_same_time():
+    steps = results(processes(meet_in_the_middle_of_a_tick))
+    assert steps == ["F0 F1 B0 F2 B1", "F0 B0 F1 B1 F2"]
 
 
 def test_the_notebook_has_the_outputs_of_a_fresh_kernel(tmp_path, monkeypatch):
