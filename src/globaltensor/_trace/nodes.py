@@ -1,6 +1,6 @@
 """The nodes of a trace. They are plain data, and hold no tensor."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -79,6 +79,8 @@ class Transfer:
     module: str
     phase: str
     line: str
+    # The same for transfers that bring one value to one layout. None if it cannot be a repeat.
+    _delivery: Hashable = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         tensor = f"{self.role} {type_text(self.source)}"

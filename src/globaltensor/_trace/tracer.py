@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from globaltensor._ops.conversions import GRADIENT_OF_LEAF
+from globaltensor._ops.conversions import CONVERSIONS, GRADIENT_OF_LEAF
 from globaltensor._ops.deciding import Step
 from globaltensor._ops.dispatch import Observer
 from globaltensor._ops.pieces import Arguments, Closure, Keywords
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import Wrapper
+from globaltensor._trace.contents import Contents
 from globaltensor._trace.identities import (
     INPUT_GRAD,
     LOCAL,
@@ -40,6 +41,7 @@ class Tracer(Observer):
 
     def __init__(self, nodes: MutableSequence[Node]) -> None:
         self.tracker = Tracker()
+        self._contents = Contents()
         # The list of nodes, and then the parts of each call that is running.
         self._open = [nodes]
         self._moment_of_call: Moment | None = None
@@ -89,6 +91,7 @@ class Tracer(Observer):
             return
         moment = self._moment_of_call or self.tracker.now()
         identity = self.tracker.identify(source, cause, moment)
+        delivery = None if moment.is_recomputing else self._contents.delivery(source, moved, target)
         transfer = Transfer(
             sent.kind,
             _value(moved, moved.layout, identity),
@@ -100,6 +103,7 @@ class Tracer(Observer):
             module=moment.site.module,
             phase=moment.phase,
             line=moment.site.line,
+            _delivery=delivery,
         )
         self.on_transfer(transfer, source, cause)
         self._open[-1].append(node := Node(transfer))
@@ -138,6 +142,8 @@ class Tracer(Observer):
         if moment.in_backward:
             self._revise_roles(step, inputs, outputs)
         self._since_last_step.clear()
+        if step.op in CONVERSIONS and (source := input_states[0]):
+            self._contents.note_conversion(source, next(iter(output_states), None))
         if keeps_value(step):
             return
         results = zip(output_states, outputs, strict=True)

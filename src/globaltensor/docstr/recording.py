@@ -266,6 +266,45 @@ add_docstr(
 )
 
 add_docstr(
+    Graph.warnings,
+    """Return a sentence or two on each thing that looks wasteful, most bytes first.
+
+    =============== ===========================================================================
+    Kind            What happened
+    =============== ===========================================================================
+    Fallback        An operator ran on whole tensors, and data had to move for it.
+    Implicit weight An operator moved a weight, and no ``to_global`` asked for that.
+    Repeat          A value went to a layout that it had been sent to before, with no write
+                    in between. It counts forward or backward, implicit or explicit.
+    =============== ===========================================================================
+
+    Each begins with ``file:line``, and gives the operator, its module, the tensor, the bytes and a
+    way out. Cases of one kind from one line make one warning, which describes the largest and
+    gives their count and total. A transfer counts under the first kind that fits it.
+
+    Note:
+        A ``detach``, a conversion and a view that shows all of a tensor have the same value as the
+        tensor. ``to_local`` counts as a write. What ``shard`` gathers, and what a checkpointed
+        module sends again in backward, is no repeat: both trade traffic for memory on purpose.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
+        >>> with flow.record() as graph:
+        ...     y = x.cumsum(0) + x.cumprod(0)
+        >>> (warning,) = graph.warnings()
+        >>> print(warning)  # doctest: +NORMALIZE_WHITESPACE
+        <...>:...: cumprod repeated the all-gather of input float32[4] (S0 -> B) that cumsum made at
+        <...>:...: 16 bytes. Convert it once with to_global, and use that result in both places.
+        >>> with flow.record() as graph:
+        ...     whole = x.to_global(sbp=flow.sbp.broadcast)
+        ...     y = whole.cumsum(0) + whole.cumprod(0)
+        >>> graph.warnings()
+        []
+    """,
+)
+
+add_docstr(
     Graph.logical,
     """Return the operators as they were called, without layouts and transfers.
 

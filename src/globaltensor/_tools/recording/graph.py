@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from globaltensor._naming import public
-from globaltensor._tools.recording import rendering
+from globaltensor._tools.recording import rendering, waste
 from globaltensor._tools.tables import Table
 from globaltensor._trace.identities import LOCAL, ROLES, Parameter
 from globaltensor._trace.nodes import Node, Op, Transfer, Value, what_ran
@@ -24,10 +24,13 @@ class Graph:
         modules: Collection[str],
         world_size: int,
         is_logical: bool = False,
+        recording: list[Node] | None = None,
     ) -> None:
         # The recorder goes on filling these until its block ends.
         self._nodes, self._parameters, self._modules = nodes, parameters, modules
         self._world_size, self._is_logical = world_size, is_logical
+        # All nodes, of which a module's graph has only some.
+        self._recording = recording or nodes
 
     @property
     def _steps(self) -> list[Op | Transfer]:
@@ -73,6 +76,10 @@ class Graph:
         """Return the bytes of the parameters' gradients that each rank holds after backward."""
         return self._held(each for each in self._parameters.values() if each.has_gradient)
 
+    def warnings(self) -> list[str]:
+        """Return a sentence or two on each thing that looks wasteful, most bytes first."""
+        return waste.warnings(self._nodes, self._recording)
+
     def logical(self) -> "Graph":
         """Return the operators as they were called, without layouts and transfers."""
 
@@ -110,6 +117,7 @@ class Graph:
             set(filter(is_inside, self._modules)),
             self._world_size,
             self._is_logical,
+            self._recording,
         )
 
     def __contains__(self, module: object) -> bool:
