@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import warnings
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -359,3 +361,125 @@ def test_forward_may_differentiate_its_input():
     module = Net(lambda net, x: torch.autograd.grad(net.a(x).sum(), x)[0])
     x = torch.ones(2, 4, requires_grad=True)
     assert_same(flow.plan(module, x, default=P0)(x), module(x))
+
+
+def warned(model, args, **options):
+    """Return the plan, and the text of each warning that it gave under Python's own filter."""
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        plan, line = flow.plan(model, args, **options), inspect.currentframe().f_lineno
+    assert all(
+        (x.category, x.filename, x.lineno) == (RuntimeWarning, __file__, line) for x in caught
+    )
+    texts = [str(x.message) for x in caught]
+    assert texts == repr(plan).split("\nwarning: ")[1:]
+    return plan, texts
+
+
+def residual(m, x):
+    return m.b(on_placement(m.a(x), P0)) + x
+
+
+def drops_the_mark(m, x):
+    on_placement(h := m.a(x), P0)
+    return m.b(h)
+
+
+def shares_through_a_write(m, x):
+    h, table = m.a(x), torch.arange(4.0).cos()
+    h += table
+    return m.b(on_placement(h, P0)) * table
+
+
+def shares_with_an_earlier_stage(m, x):
+    return m.c(on_placement(m.b(on_placement(m.a(x), P0)), P1)) + x
+
+
+def fills_a_buffer(m, x):
+    out = torch.zeros(2, 4)
+    out[:] = m.b(on_placement(m.a(x), P0))
+    return on_placement(out, P0)
+
+
+def returns_a_moved_value(m, x):
+    h = on_placement(on_placement(m.a(x), P0), P1)
+    return h, m.b(h)
+
+
+@pytest.mark.parametrize(
+    ("forward", "parts"),
+    [
+        (residual, ["is on cpu [0]", "cpu [2], which gets no work", "use inputs[0]. Pass it"]),
+        (lambda m, x: on_placement(m.a(x), P0).relu() + x, ["which gets no work"]),
+        (lambda m, x: (residual(m, x), m.c(torch.ones(4))), ["default, cpu [2]. Both"]),
+        (drops_the_mark, ["is dropped: use it in place of its operand."]),
+        (shares_through_a_write, ["use the result of cos at"]),
+        (shares_with_an_earlier_stage, ["is on cpu [0]", "inputs[0]"]),
+        (
+            lambda m, x: m.b(on_placement(on_placement(m.a(x), P0).view(8), P1).view(2, 4)),
+            ["The stage on cpu [1] gets no work", "Mark the last value"],
+        ),
+    ],
+)
+@on_three_ranks
+def test_a_mark_that_gives_no_stage_is_warned_of(forward, parts):
+    _, (text,) = warned(Net(forward), torch.ones(2, 4), default=P2)
+    assert all(part in text for part in [f"mark at {__file__}:", *parts]), text
+
+
+@on_three_ranks
+def test_a_pinned_input_may_pull_a_stage_back():
+    model, x = Net(lambda m, x, y: m.b(on_placement(m.a(x), P0)) - y), torch.ones(2, 4)
+    _, (text,) = warned(model, (x, x), default=P2, inputs=P0)
+    assert "use inputs[1]." in text
+    assert warned(model, (x, x), default=P2, inputs=[P0, P1])[1] == []
+
+
+@pytest.mark.parametrize(
+    ("forward", "options"),
+    [
+        (residual, {"result": P0}),
+        (residual, {"default": P0}),
+        (lambda m, x: on_placement(residual(m, x), P0), {}),
+        (lambda m, x: m.b(on_placement(on_placement(m.a(x), P0).relu(), P1)), {}),
+        (lambda m, x: m.a(on_placement(x.flatten(), P0).view(2, 4)), {}),
+        (lambda m, x: on_placement(on_placement(m.a(x), P0), P1), {}),
+        (lambda m, x: on_placement(m.a(x), P0).view_as(x), {}),
+        (lambda m, x: m.a(x) @ on_placement(m.a.weight, P0), {}),
+        (fills_a_buffer, {}),
+        (returns_a_moved_value, {}),
+    ],
+)
+@on_three_ranks
+def test_a_plan_that_does_as_the_marks_say_gives_no_warning(forward, options):
+    assert warned(Net(forward), torch.ones(2, 4), **{"default": P2, **options})[1] == []
+
+
+def test_every_simulated_rank_shows_the_warning():
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        flow.simulate(lambda: flow.plan(Net(residual), torch.ones(4), default=P1) and None, 2)
+    assert len(caught) == 2
+
+
+def test_a_llama_gets_its_stages_once_its_rotary_tables_are_marked():
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, use_cache=False)
+    tokens, last = torch.arange(10).view(2, 5), "model.layers.1.mlp.up_proj.weight"
+
+    def program():
+        torch.manual_seed(0)
+        llama = transformers.LlamaForCausalLM(config)
+        llama.register_forward_hook(lambda _, args, output: output.logits)
+        llama.model.layers[0].register_forward_hook(lambda _, args, h: on_placement(h, P0))
+        plan, (text,) = warned(llama, tokens, default=P1)
+        assert plan.placements[last] == P0
+        for part in (f"model.layers.0 at {__file__}:", "[1], which gets no", "model.rotary_emb"):
+            assert part in text
+
+        llama.model.rotary_emb.register_forward_hook(
+            lambda _, args, tables: tuple(on_placement(table, P0) for table in tables)
+        )
+        plan, texts = warned(llama, tokens, default=P1)
+        assert (plan.placements[last], texts) == (P1, [])
+        assert_same_step(plan, llama, tokens)
+
+    flow.simulate(program, 2)

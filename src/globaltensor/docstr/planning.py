@@ -65,6 +65,12 @@ add_docstr(
             placements has the wrong length, ``forward`` calls ``to_local``, or it takes different
             paths on different ranks.
 
+    Warns:
+        RuntimeWarning: On every rank, if a mark does not give the stage that it asks for. Either
+            what follows the mark shares a value with an earlier stage, and so is placed there and
+            not on ``default``, or the mark's own placement gets no work. The printed plan ends
+            with the same text. A mark that only pins an input, a weight or a result is no stage.
+
     Note:
         Every rank must make this call, and each call of the plan. A local parameter or input
         becomes B, with the value that the first rank of its placement has. A global one keeps its

@@ -1,5 +1,7 @@
 """Where should it go: the user marks a few values, and the planner places the rest."""
 
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
@@ -15,6 +17,7 @@ from globaltensor._tools.planning.capture import Capture, existing
 from globaltensor._tools.planning.graph import Node, Pin
 from globaltensor._tools.planning.marks import check_is_placement, on_placement
 from globaltensor._tools.planning.planned import Plan, Solution, unwrapped
+from globaltensor._tools.planning.stages import failed_stages
 from globaltensor._torch_private import mark_as_parameter
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
@@ -58,7 +61,12 @@ def plan(
             mark_as_parameter(placed.requires_grad_(tensor.requires_grad))
         return placed
 
-    return Plan(_copy_with(module, place), module, solution)
+    planned, caller = Plan(_copy_with(module, place), module, solution), sys._getframe(1)
+    for text in solution.warnings:
+        # `warn` would tell only the first of the simulated ranks, as they share its registry.
+        where = caller.f_code.co_filename, caller.f_lineno, caller.f_globals.get("__name__", "")
+        warnings.warn_explicit(text, RuntimeWarning, *where)
+    return planned
 
 
 def _solve(
@@ -83,7 +91,8 @@ def _solve(
         return whole
 
     with generators_kept():
-        output = capture.run(_copy_with(module, own), *map_tensors(enter, args, "inputs"))
+        capture.sites.add_root(whole_module := _copy_with(module, own))
+        output = capture.run(whole_module, *map_tensors(enter, args, "inputs"))
     result_pins = _pins("result", result, output)
     for path, leaf in leaves(output, "result"):
         if isinstance(leaf, torch.Tensor):
@@ -103,6 +112,7 @@ def _solve(
         {path: placed[node] for path, node in given.items() if path not in owned},
         {path: pin.placement for path, pin in result_pins.items()},
         places,
+        tuple(failed_stages(capture.graph, capture.marks.values(), placed, default)),
     )
 
 

@@ -1,7 +1,7 @@
 """One plain run of the module, which builds the graph."""
 
 import copy as copying
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from globaltensor._tools.plain import (
 )
 from globaltensor._tools.planning.graph import Exit, Graph, Node, Pin
 from globaltensor._tools.planning.marks import mark
-from globaltensor._torch_private import device_constructors, without_torch_function
+from globaltensor._torch_private import base_of, device_constructors, without_torch_function
+from globaltensor._trace.sites import Sites
 from globaltensor._values.arguments import operands, substitute, tensors_in
 from globaltensor._values.layout import parse_placement
 from globaltensor._values.placement import Placement
@@ -38,6 +39,7 @@ class Capture(PlainRun):
         self.marks: dict[CallId, Exit] = {}
         # The names of the module's own tensors, which tell the calls of like layers apart.
         self.names: dict[int, str] = {}
+        self.sites = Sites(lambda path, module: None)
         self._default = default
         self._values = WeakIdKeyDictionary()
         self._outsiders: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -50,7 +52,7 @@ class Capture(PlainRun):
     def give(self, whole: torch.Tensor, name: str, pin: Pin | None = None) -> Node:
         """Add a parameter, buffer or input."""
         node = self.graph.add(name, pin=pin)
-        node.is_given = True
+        node.is_given, node.is_parameter = True, isinstance(whole, torch.nn.Parameter)
         self._register(whole, node)
         return node
 
@@ -90,7 +92,9 @@ class Capture(PlainRun):
         if is_factory and self._mode_layout:
             self._standing(result, call_id.function, self._mode_layout.placement, call_id.line)
         elif is_factory or len(values) > 1 or (values and results):
-            node = self.calls[call_id] = self.graph.add(call_id.function, call_id.line)
+            node = self.calls[call_id] = self._add(call_id.function, call_id.line)
+            node.writes = _writes_in_place(call_id.function)
+            node.computes = node.writes or bool(values and _memories(results) - _memories(given))
             for value in values:
                 self.graph.use(value, node)
             for tensor in results:
@@ -132,8 +136,11 @@ class Capture(PlainRun):
         exit = self.marks[call_id] = self._exit(tensor, node, node.name, call_id.line)
         return self._register(self._alias(tensor), exit)
 
+    def _add(self, name: str, line: str) -> Node:
+        return self.graph.add(name, line, module=self.sites.running_module() or "")
+
     def _pinned(self, name: str, line: str, placement: Any) -> Node:
-        node = self.graph.add(name, line)
+        node = self._add(name, line)
         if id(placement) in self._unknowns:
             self.graph.use(self._unknowns[id(placement)][1], node)
         elif placement is not None:
@@ -159,6 +166,14 @@ class Capture(PlainRun):
             self._unknowns[id(unknown)] = unknown, node
         self._values[tensor] = value
         return as_whole(tensor, moved(layout_of(tensor), unknown))
+
+
+def _writes_in_place(function: str) -> bool:
+    return function == "__setitem__" or (function.endswith("_") and not function.endswith("__"))
+
+
+def _memories(tensors: Iterable[torch.Tensor]) -> set[int]:
+    return {id(x if (base := base_of(x)) is None else base) for x in tensors}
 
 
 def existing(placement: Any) -> Placement:

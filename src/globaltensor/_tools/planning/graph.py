@@ -22,9 +22,22 @@ class Node:
     name: str
     line: str = ""
     pin: Pin | None = None
+    module: str = ""
     is_given: bool = False
+    is_parameter: bool = False
     is_result: bool = False
+    # Whether the call makes new values, unlike a view or a factory, and whether it does in place.
+    computes: bool = False
+    writes: bool = False
     tied: list["Node"] = field(default_factory=list)
+
+    @property
+    def site(self) -> str:
+        return f"in {self.module} at {self.line}" if self.module else f"at {self.line}"
+
+    @property
+    def value(self) -> str:
+        return self.name if self.is_given else f"the result of {self.name} {self.site}"
 
 
 @dataclass(eq=False)
@@ -57,8 +70,8 @@ class Graph:
         self.nodes: list[Node] = []
         self.exits: list[Exit] = []
 
-    def add(self, name: str, line: str = "", pin: Pin | None = None) -> Node:
-        self.nodes.append(Node(len(self.nodes), name, line, pin))
+    def add(self, name: str, line: str = "", pin: Pin | None = None, module: str = "") -> Node:
+        self.nodes.append(Node(len(self.nodes), name, line, pin, module))
         return self.nodes[-1]
 
     def add_exit(self, node: Node, name: str, line: str, bytes: int) -> Exit:
@@ -134,8 +147,7 @@ def _conflict(path: list[Node]) -> str:
     forks = [node for left, node, right in triples if node.order < min(left.order, right.order)]
     if forks:
         fork = min(forks, key=lambda node: node.order)
-        shared = fork.name if fork.is_given else f"the result of {fork.name} at {fork.line}"
-        cause = f"Both depend on {shared}."
+        cause = f"Both depend on {fork.value}."
         way_out = "Pass it through on_placement before use, which allows a copy of it."
     else:
         cause = "One is computed from the other, and nothing between them allows a copy."

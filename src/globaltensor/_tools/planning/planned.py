@@ -24,6 +24,7 @@ class Solution(NamedTuple):
     inputs: dict[str, Placement]
     results: dict[str, Placement]
     places: dict[CallId, Placement]
+    warnings: tuple[str, ...]
 
 
 class Plan(torch.nn.Module):
@@ -105,6 +106,7 @@ class Plan(torch.nn.Module):
                 *(f"  {name:<{width}}  {in_words(at)}" for name, at in placements.items()),
                 f"copies: {total:,} bytes" if copies else "copies: none",
                 *(f"  {copy}" for copy in copies),
+                *(f"warning: {text}" for text in self._solution.warnings),
             ]
         )
 
