@@ -10,6 +10,8 @@ from globaltensor._forwarding import TorchModules as _TorchModules
 from globaltensor._forwarding import forwarded as _forwarded
 from globaltensor._nn.checkpoints import load, load_state_dict, save
 from globaltensor._nn.containers import to_global, to_local
+from globaltensor._nn.sharding import shard
+from globaltensor._tensor.accumulation import no_sync
 from globaltensor._tensor.factories import (
     arange,
     empty,
@@ -59,6 +61,7 @@ __all__ = [
     "load_state_dict",
     "local_map",
     "nn",
+    "no_sync",
     "on_placement",
     "ones",
     "placement",
@@ -72,6 +75,7 @@ __all__ = [
     "register_rule",
     "save",
     "sbp",
+    "shard",
     "show",
     "signatures",
     "simulate",

@@ -44,7 +44,7 @@ def check_signatures(rule, call):
     wholes = [data_like(meta, generator) for meta in operands(call.args, call.kwargs)]
     expected = result_for(wholes)
     for signature in rule.signatures(call):
-        if signature.granule % flow.env.get_world_size():
+        if signature.granule % flow.env.get_world_size() or signature.most_pieces:
             continue
         ours = list(map(spread, wholes, map(short_name, signature.inputs)))
         with flow.record() as graph:

@@ -52,7 +52,7 @@ def module_to_global(module: torch.nn.Module, placement: Any, sbp: Any, **option
         own = sbp if named is None else named.get(id(owner))
         return tensor_to_global(tensor, placement, own, label=label, **options)
 
-    _convert(module, convert)
+    convert_tensors(module, convert)
 
 
 def module_to_local(module: torch.nn.Module, copy: bool = False) -> None:
@@ -61,7 +61,7 @@ def module_to_local(module: torch.nn.Module, copy: bool = False) -> None:
             raise RuntimeError(f"to_local needs a global module, but {label} is local already.")
         return tensor.to_local(copy=copy)
 
-    _convert(module, convert)
+    convert_tensors(module, convert)
 
 
 def _sbp_by_tensor(module: torch.nn.Module, patterns: Mapping[str, Any]) -> dict[int, Any]:
@@ -91,7 +91,7 @@ def _matching(names: list[str], pattern: str) -> list[str]:
     return [name for name in names[start:stop] if fnmatchcase(name, pattern)]
 
 
-def _convert(module: torch.nn.Module, convert: Conversion) -> None:
+def convert_tensors(module: torch.nn.Module, convert: Conversion) -> None:
     """Change the module only once every conversion has succeeded."""
     tensors: dict[int, tuple[str, torch.Tensor]] = {}
     for name, tensor in named_tensors(module):

@@ -7,10 +7,11 @@ import torch
 
 from globaltensor._ops.dispatch import run
 from globaltensor._ops.registry import memory_operator
+from globaltensor._state.gathered import Gathered
 from globaltensor._state.state import Cause, State
 from globaltensor._state.totals import Total
-from globaltensor._state.wrapper import AnyWrapper, Wrapper, wrap
-from globaltensor._torch_private import Operator, define_operator
+from globaltensor._state.wrapper import AnyWrapper, Wrapper, wrap, wrap_alias
+from globaltensor._torch_private import Operator, alias_versioned_with, define_operator
 from globaltensor._values.layout import Layout
 from globaltensor._values.placement import Placement
 from globaltensor._values.sbp import broadcast
@@ -21,12 +22,25 @@ GRADIENT_OF_LEAF = Cause("gradient of a leaf")
 _CONVERT = define_operator("convert(Tensor self, Any layout, Any cause) -> Tensor")
 _HAND_OUT = define_operator("hand_out(Tensor self, Any layout, Any cause) -> Tensor")
 _TAKE_PIECE = define_operator("take_piece(Tensor self, Any cause) -> Tensor")
-CONVERSIONS = _CONVERT, _HAND_OUT, _TAKE_PIECE
+_MIRROR = define_operator("mirror(Tensor self, Any layout, Any cause) -> Tensor")
+CONVERSIONS = _CONVERT, _MIRROR, _HAND_OUT, _TAKE_PIECE
 
 
 def converted(tensor: AnyWrapper, layout: Layout, cause: Cause) -> AnyWrapper:
     """Return a copy under ``layout``."""
     return run(_CONVERT, tensor, layout, cause)  # type: ignore[no-any-return]
+
+
+def mirrored(weight: AnyWrapper, layout: Layout, cause: Cause, kept: State | None) -> AnyWrapper:
+    """Return a weight under ``layout``, in a :class:`Gathered`: that of ``kept``, or a new one."""
+    if kept is not None and kept.mirror is not None and kept.mirror.source is weight._state:
+        result = wrap_alias(weight, kept.alias(kept.spec))
+    else:
+        result = run(_MIRROR, weight, layout, cause)
+    # So that autograd notices a write to the weight between forward and backward.
+    sharing = alias_versioned_with(result, weight, type(weight))
+    sharing._state = result._state
+    return sharing
 
 
 def handed_out(given: AnyWrapper, layout: Layout) -> AnyWrapper:
@@ -53,6 +67,11 @@ def _convert(op: Operator, fingerprint: int, tensor: Any, layout: Layout, cause:
     made = State(state.copy_as(layout, cause), state.spec.on(layout), state.world, fingerprint)
     state.note_total(Total(layout, made.piece), owner=made)
     return wrap(type(tensor), made)
+
+
+@memory_operator(_MIRROR)
+def _mirror(op: Operator, fingerprint: int, weight: Any, layout: Layout, cause: Cause) -> Any:
+    return wrap_alias(weight, weight._state.view_of(Gathered(weight._state, layout)))
 
 
 @memory_operator(_HAND_OUT)

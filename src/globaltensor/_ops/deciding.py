@@ -224,8 +224,7 @@ def _on_pieces(
         is_view=is_view,
         window=window,
         reads_values=rule is None or rule.reads_values,
-        serves_empty_pieces=rule is not None
-        and (rule.serves_empty_pieces or not rule.reads_values),
+        serves_empty_pieces=rule is not None and rule.serves_empty_pieces,
         is_steady=rule is not None and rule.is_built_in,
         positions=list(enumerate(positions)) if is_flat else None,
     )

@@ -100,7 +100,7 @@ class ResizingRule(Rule):
 class ShapeOnlyRule(Rule):
     """For an operator that reads no values of its one operand, and so accepts any layout."""
 
-    reads_values = False
+    reads_values, serves_empty_pieces = False, True
 
     def __init__(self, ops: Target | list[Target], **options: Any) -> None:
         super().__init__(ops, "...->...", **options)

@@ -66,6 +66,8 @@ class State:
         self.is_shared = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "State":
+        if self.piece.numel() and not self.piece.untyped_storage().nbytes():  # a released weight
+            self.read()
         made = shallow_copy(self)
         made.piece, made.base, made.mirror = deepcopy((self.piece, self.base, self.mirror), memo)
         made.totals = None
@@ -97,7 +99,9 @@ class State:
 
     def mirrored(self, layout: Layout, cause: Cause, window: Box | None = None) -> "State":
         """Return a view of this state, or of a window of it, that has another layout."""
-        mirror = Mirror(self, layout, cause, window)
+        return self.view_of(Mirror(self, layout, cause, window))
+
+    def view_of(self, mirror: "Mirror") -> "State":
         view = self.view(mirror.piece, mirror.spec, self.fingerprint())
         # Only some ranks may need a mirror, and torch knows nothing of it.
         view.mirror, view.depth = mirror, self.depth
@@ -151,13 +155,13 @@ class State:
 
     def known_total(self, target: Layout) -> Total | None:
         """Return a total that shortens the way to ``target``. This does not communicate."""
-        totals = (self.base or self).totals
-        return totals and totals.nearest(self.spec, None if self.mirror else self.piece, target)
+        totals, terms = (self.base or self).totals, None if self.mirror else self.piece
+        return totals.nearest(self.spec, terms, target) if totals else None
 
     def share_with_local(self) -> None:
         """Call this before the piece becomes the memory of a local tensor."""
         root = self.base or self
-        root.is_shared = True
+        root.is_shared = (self.mirror or root).is_shared = True
         if root.totals:
             root.totals.watch()
 
@@ -230,7 +234,12 @@ def _part(
 class Mirror:
     """A copy of ``source``, or of a window of it, under another layout."""
 
-    def __init__(self, source: State, layout: Layout, cause: Cause, window: Box | None) -> None:
+    is_shared = False
+    refreshed_for = _REFRESH
+
+    def __init__(
+        self, source: State, layout: Layout, cause: Cause, window: Box | None = None
+    ) -> None:
         piece, spec = source.copy_as(layout, cause, window), source.spec
         if spec.conj or spec.neg or piece.is_inference():
             with torch.inference_mode(False):  # a refresh may come after that mode has ended
@@ -251,7 +260,7 @@ class Mirror:
 
     def refresh(self) -> None:
         if self.is_stale():
-            self.piece.copy_(self.source.copy_as(self.spec.layout, _REFRESH, self.window))
+            self.piece.copy_(self.source.copy_as(self.spec.layout, self.refreshed_for, self.window))
             self._writes_seen = self.source.root().writes
 
     def check_writable(self) -> None:

@@ -49,14 +49,15 @@ class Totals:
         self._spec, self._memory = spec, memory
         self._entries: dict[Any, dict[Layout, _Entry]] = {}
         self._covering: _Entry | None = None
-        self._is_shared, self._snapshot = False, None
+        self._is_shared = False
+        self._snapshot: torch.Tensor | None = None
         if is_shared:
             self.watch()
 
     def watch(self) -> None:
         """Call this before a local tensor gets to share the root's memory."""
         if not self._is_shared and self._memory.nbytes <= _MOST_BYTES_WATCHED:
-            self._snapshot: torch.Tensor | None = self._memory.clone()
+            self._snapshot = self._memory.clone()
         self._is_shared = True
 
     def add(self, spec: Spec, terms: torch.Tensor | None, total: Total, owner: Any = None) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import redispatch_function
 
 from globaltensor._state.wrapper import Wrapper
+from globaltensor._tensor.accumulation import accumulating
 from globaltensor._tensor.adoption import as_global, as_gradient
 from globaltensor._tensor.conversions import keep_layout_of_gradient
 from globaltensor._torch_private import (
@@ -43,11 +44,15 @@ def backward(cls: type[Wrapper], func: Any, types: Sequence[type], args: Any, kw
         for output in outputs:
             if isinstance(output, Wrapper) and output.requires_grad:
                 keep_layout_of_gradient(output)
-        for node in graph_nodes([output.grad_fn for output in outputs], lambda node: True):
+        nodes = list(graph_nodes([output.grad_fn for output in outputs], lambda node: True))
+        for node in nodes:
             if isinstance(node, _FUNCTION_NODE) and not _WATCHED.intersection(vars(node)):
                 _watch(cls, node)
     # On a GPU, torch would run backward on a thread of its own, and not as this rank.
-    with torch.autograd.set_multithreading_enabled(False):
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        accumulating([] if func is torch.autograd.grad else nodes),
+    ):
         result = redispatch_function(func, types, args, kwargs)
     if func is not torch.autograd.grad:
         return result

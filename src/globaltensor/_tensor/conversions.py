@@ -1,5 +1,7 @@
 """The three conversions (global to global, to local, and from local), and their gradients."""
 
+import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -27,11 +29,25 @@ from globaltensor._torch_private import (
 )
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout
+from globaltensor._values.sbp import partial_sum
 from globaltensor._values.spec import Spec, contiguous_spec
 from globaltensor._world.copy import copy as copy_to
 from globaltensor._world.current import current_world
 
 _GRADIENT = fingerprints.of_text("gradient")
+Conversion = Callable[[Any, Layout, Cause], Any]
+
+
+class _Deferral(threading.local):
+    def __init__(self) -> None:
+        # Whether backward leaves partial gradients as they are, as it does inside `no_sync`.
+        self.is_on = False
+        # Those whose gradients it has left so, by id. Were they held weakly, one rank might forget
+        # a leaf whose sum another still waits for.
+        self.leaves: dict[int, Wrapper] = {}
+
+
+deferral = _Deferral()
 
 
 def relayout(
@@ -40,6 +56,7 @@ def relayout(
     cause: Cause,
     grad_layout: Layout | None = None,
     copy: bool = False,
+    convert: Conversion = converted,
 ) -> AnyWrapper:
     """Return ``tensor`` under ``layout``, differentiably."""
     if layout == tensor._state.spec.layout and grad_layout is None and not copy:
@@ -50,8 +67,8 @@ def relayout(
         return forward_ad.make_dual(*pair)  # type: ignore[no-any-return]
     if needs_grad(tensor):
         keep_layout_of_gradient(tensor)
-        return _Relayout.apply(tensor, layout, cause, grad_layout)  # type: ignore[no-any-return]
-    return converted(tensor, layout, cause)
+        return _Relayout.apply(tensor, layout, cause, grad_layout, convert)  # type: ignore[no-any-return]
+    return convert(tensor, layout, cause)  # type: ignore[no-any-return]
 
 
 def to_piece(tensor: Wrapper, copy: bool) -> Any:
@@ -97,12 +114,18 @@ def keep_layout_of_gradient(tensor: Wrapper) -> None:
         tensor.register_post_accumulate_grad_hook(settle_gradient)
 
 
-def settle_gradient(leaf: Wrapper) -> None:
+def settle_gradient(leaf: Wrapper, may_wait: bool = True) -> None:
+    deferral.leaves.pop(id(leaf), None)
     with without_torch_function():
-        if leaf.grad is not None:
-            layout = leaf._state.spec.layout
-            grad = as_gradient(type(leaf), leaf.grad, layout.placement)
-            leaf.grad = relayout(grad, layout, GRADIENT_OF_LEAF, copy=bool(grad._state.mirror))
+        if leaf.grad is None:
+            return
+        layout = leaf._state.spec.layout
+        grad = as_gradient(type(leaf), leaf.grad, layout.placement)
+        arrived = grad._state.spec.layout
+        if may_wait and deferral.is_on and arrived.placement == layout.placement:
+            layout = layout.along(arrived.partial_axes, partial_sum)
+            deferral.leaves[id(leaf)] = leaf
+        leaf.grad = relayout(grad, layout, GRADIENT_OF_LEAF, copy=bool(grad._state.mirror))
 
 
 def check_convertible(tensor: torch.Tensor) -> None:
@@ -132,9 +155,10 @@ def _piece(tensor: Wrapper, copy: bool) -> torch.Tensor:
     if copy:
         return piece_of(tensor).clone().as_subclass(tensor._local_class)
     state = tensor._state
+    piece = piece_of(tensor)
     state.share_with_local()
     ledger_of(state.world).enter_piece(state.mirror or state.root())
-    return alias_versioned_with(piece_of(tensor), tensor, tensor._local_class)
+    return alias_versioned_with(piece, tensor, tensor._local_class)
 
 
 def _global(
@@ -186,11 +210,16 @@ def _guarded(result: torch.Tensor, copy: bool) -> torch.Tensor:
 class _Relayout(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tensor: Wrapper, layout: Layout, cause: Cause, grad_layout: Layout | None
-    ) -> Wrapper:
+        ctx: Any,
+        tensor: Wrapper,
+        layout: Layout,
+        cause: Cause,
+        grad_layout: Layout | None,
+        convert: Conversion,
+    ) -> Any:
         ctx.cls, ctx.spec, ctx.result_placement = type(tensor), tensor._state.spec, layout.placement
         ctx.cause, ctx.grad_layout = cause, grad_layout
-        return converted(tensor, layout, cause)
+        return convert(tensor, layout, cause)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
@@ -198,7 +227,7 @@ class _Relayout(torch.autograd.Function):
             arrived, source = as_gradient(ctx.cls, grad, ctx.result_placement), ctx.spec.layout
             sbp = arrived.sbp if len(arrived.sbp) == len(source.sbp) else source.sbp
             layout = ctx.grad_layout or Layout(source.placement, sbp)
-            return relayout(arrived, layout, ctx.cause), None, None, None
+            return relayout(arrived, layout, ctx.cause), None, None, None, None
 
 
 class _ToPiece(torch.autograd.Function):

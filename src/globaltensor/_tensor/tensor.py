@@ -278,7 +278,7 @@ def to_global(
 def to_local(tensor: GlobalTensor, copy: bool = False) -> Tensor:
     with without_torch_function():
         if tensor._state.world.is_over:
-            piece = tensor._state.piece
+            piece = tensor._state.read()
             return (piece.clone() if copy else piece).as_subclass(Tensor)
         return conversions.to_piece(tensor, copy)  # type: ignore[no-any-return]
 

@@ -73,8 +73,9 @@ def _for_base(layout: Layout, view: Spec, base: Spec) -> Layout:
 
 
 def _advice(spec: Spec, target: Layout, transfer: Transfer) -> list[str]:
-    if target.is_whole and set(target.ranks) == set(spec.layout.ranks):
-        target = replicated(spec.layout.placement)  # as good, and the placement stays
+    is_recut = target == spec.layout  # by a slice or a join, which the user cannot ask for
+    if is_recut or (target.is_whole and set(target.ranks) == set(spec.layout.ranks)):
+        target = replicated(spec.layout.placement)  # serves too, and the placement stays
     noun = f"weight {transfer.source.name}".rstrip() if transfer.role == WEIGHT else "operand"
     sbp = repr(target.sbp[0] if len(target.sbp) == 1 else list(target.sbp))
     stays = target.placement == spec.layout.placement

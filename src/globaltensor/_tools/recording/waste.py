@@ -53,9 +53,7 @@ def _fallback(op: Op, sent: list[Transfer]) -> _Finding:
 
 def _moved_weight(transfer: Transfer) -> _Finding:
     what = f"{_doer(transfer.cause, transfer)} made an implicit {_move(transfer)}"
-    way_out = (
-        "Keep the weight in the layout that it is used in, or ask for the move with to_global."
-    )
+    way_out = "Keep the weight in the layout that it is used in, or use shard or to_global."
     return _Finding("weight", transfer.line, what, way_out, transfer.bytes)
 
 
