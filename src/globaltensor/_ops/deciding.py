@@ -1,6 +1,6 @@
 """How a call will run. It follows from shapes and layouts alone, and so is alike on all ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,8 +45,8 @@ class Step(NamedTuple):
     # The operands that are written, and those that are plain tensors.
     written: Sequence[int]
     plain: Sequence[int]
-    # The partial operands whose totals are known.
-    summed: Sequence[int]
+    # By position, the layouts in which the totals of partial operands are known.
+    summed: Mapping[int, Layout]
     is_fallback: bool = False
 
     # A step runs by a handler,
@@ -126,7 +126,8 @@ def _as_given(
     cause = Cause("item") if name == "_local_scalar_dense" else Cause(name, is_operator=True)
     # This package's own operators take their cause as an argument.
     cause = next((arg for arg in args if isinstance(arg, Cause)), cause)
-    summed = [at for at, x in enumerate(operands) if at not in plain and x._state.is_summed()]
+    totals = {at: x._state.summed_under() for at, x in enumerate(operands) if at not in plain}
+    summed = {at: layout for at, layout in totals.items() if layout and at not in written}
     return Step(op, cause, placement, inputs, [x.layout for x in inputs], written, plain, summed)
 
 
@@ -183,10 +184,8 @@ def _on_pieces(
     signatures = [all_broadcast(call), *(rule.signatures(call) if rule else ())]
     signatures = [each for each in signatures if _writes_in_place(each, returned)]
     if by_autograd:
-        signatures = gradients.signatures_in_backward(rule, call, signatures, inputs, step.summed)
-    # An operand from another placement arrives whole.
-    here = [x if x.layout.placement == placement else x.on(replicated(placement)) for x in inputs]
-    choice = choose(signatures, here, written, step.summed, makes_terms=by_autograd)
+        signatures = gradients.signatures_in_backward(rule, call, signatures, inputs)
+    choice = _chosen(step, signatures, by_autograd)
 
     layouts = list(_layouts(placement, [signature.inputs for signature in choice]))
     produced = _layouts(placement, [signature.outputs for signature in choice])
@@ -203,9 +202,9 @@ def _on_pieces(
         if id(value) in targets:
             given = [*enumerate(args), *kwargs.items()]
             return Written(next(at for at, argument in given if argument is value))
-        is_behind = gradients.is_behind_weight(layout, inputs, layouts, by_autograd)
+        is_due = gradients.is_due(layout, rule, inputs, layouts)
         like = value if is_view else value.resolve_conj()
-        outputs.append(spec_of(like, layout, is_weight, is_behind))
+        outputs.append(spec_of(like, layout, is_weight, is_due))
         return outputs[-1]
 
     window, kernel = None, rule.kernel if rule else None
@@ -228,6 +227,20 @@ def _on_pieces(
         is_steady=rule is not None and rule.is_built_in,
         positions=list(enumerate(positions)) if is_flat else None,
     )
+
+
+def _chosen(step: Step, signatures: Sequence[Signature], by_autograd: bool) -> list[Signature]:
+    # An operand from another placement arrives whole.
+    arrived = replicated(step.placement)
+    held = [x if x.layout.placement == step.placement else x.on(arrived) for x in step.inputs]
+    choice = choose(signatures, held, step.written, makes_terms=by_autograd)
+    wanted = _layouts(step.placement, [signature.inputs for signature in choice])
+    # A call of the user's that needs no change must have the same result, totals or none.
+    if not step.summed or (not by_autograd and list(wanted) == [x.layout for x in held]):
+        return choice
+    for at, layout in step.summed.items():
+        held[at] = held[at].on(layout) if layout.placement == step.placement else held[at]
+    return choose(signatures, held, step.written, makes_terms=by_autograd)
 
 
 def map_results(change: Callable[[Any], Any], result: Any) -> Any:

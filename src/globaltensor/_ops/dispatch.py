@@ -32,7 +32,6 @@ from globaltensor._world.current import current_world
 from globaltensor._world.interface import World
 
 _MOST_STEPS = 4096
-_SUMMED = "summed"
 _default_dtype = torch.get_default_dtype
 
 
@@ -127,8 +126,8 @@ def _scan(
                 refuse_foreign(state)
             states.append(state)
             key.append(state.spec)
-            if (state.base or state).totals and state.is_summed():
-                key.append(_SUMMED)
+            if (state.base or state).totals and (layout := state.summed_under()):
+                key.append(layout)
             varying.append(state.fingerprint())
         elif kind is int or value is None:
             key.append(value)

@@ -114,7 +114,6 @@ def _boxing(step: Step, compute: Closure) -> Closure:
     """An operand that is only read gets a copy. One that is viewed or written needs a mirror."""
     aliased = [0] if step.is_view else step.written
     copies = {at: step.inputs[at].on(step.layouts[at]) for at in step.moving if at not in aliased}
-    spread = {at for at, spec in copies.items() if spec.layout.summed() == step.inputs[at].layout}
     always_mirrors = len(copies) < len(step.moving)
 
     def box(states: list[Any], args: Arguments, kwargs: Keywords, fingerprint: int) -> Any:
@@ -125,12 +124,8 @@ def _boxing(step: Step, compute: Closure) -> Closure:
             for at in aliased:
                 states[at] = states[at].mirrored(step.layouts[at], step.cause, step.window)
         for at, spec in copies.items():
-            given = states[at]
-            states[at] = State(
-                given.read_as(spec.layout, step.cause), spec, given.world, fingerprint
-            )
-            if at in spread:
-                states[at].note_total(Total(given.spec.layout, given.read()))
+            piece = states[at].read_as(spec.layout, step.cause)
+            states[at] = State(piece, spec, states[at].world, fingerprint)
         return compute(states, args, kwargs, fingerprint)
 
     return box

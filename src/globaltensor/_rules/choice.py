@@ -45,22 +45,13 @@ def candidates(
     return list(filter(is_in_reach, signatures))
 
 
-def price(
-    wanted: Sequence[Column],
-    inputs: Sequence[Spec],
-    written: Collection[int],
-    summed: Collection[int] = (),
-) -> Price:
-    """Return what it takes to give the operands these SBPs, one column for each axis.
-
-    The operands in ``summed`` are partial, but their totals are known.
-    """
+def price(wanted: Sequence[Column], inputs: Sequence[Spec], written: Collection[int]) -> Price:
+    """Return what it takes to give the operands these SBPs, one column for each axis."""
     sent = {}
     for at, (spec, sbp) in enumerate(zip(inputs, zip(*wanted, strict=True), strict=True)):
         if sbp != spec.layout.sbp:
             grid = grid_shape(spec.layout.placement)
-            held = spec.layout.summed() if at in summed and partial_sum not in sbp else spec.layout
-            sent[at] = elements_sent(held.sbp, sbp, grid, spec.shape) * spec.dtype.itemsize
+            sent[at] = elements_sent(spec.layout.sbp, sbp, grid, spec.shape) * spec.dtype.itemsize
     of_weights = sum((count for at, count in sent.items() if inputs[at].is_weight), Fraction())
     return Price(len(sent.keys() & written), of_weights, sum(sent.values(), Fraction()), len(sent))
 
@@ -69,7 +60,6 @@ def choose(
     signatures: Sequence[Signature],
     inputs: Sequence[Spec],
     written: Collection[int],
-    summed: Collection[int] = (),
     makes_terms: bool = False,
 ) -> list[Signature]:
     """Return a signature for each axis. The first of ``signatures`` is the all-broadcast one.
@@ -89,9 +79,7 @@ def choose(
         return signature.granule % pieces == 0 and pieces <= (signature.most_pieces or pieces)
 
     def price_of(axis: int, signature: Signature) -> Price:
-        return price(
-            [*wanted[:axis], signature.inputs, *wanted[axis + 1 :]], inputs, written, summed
-        )
+        return price([*wanted[:axis], signature.inputs, *wanted[axis + 1 :]], inputs, written)
 
     for axis in [*range(len(grid))] * 2:
         possible = (each for each in options[axis] if lines_up(axis, each))

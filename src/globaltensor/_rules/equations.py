@@ -73,6 +73,18 @@ def resizing(call: Call) -> str:
     return f"{term}->{term}"
 
 
+def repeating(call: Call) -> str:
+    """A dimension that is repeated must stay whole.
+
+    >>> repeating(example_call(aten.repeat, like(4, 6), [3, 1, 2]))
+    'b_->_b_'
+    """
+    times = call["repeats"]
+    added = len(times) - call.ndim
+    term = letters(len(times), [dim for dim, each in enumerate(times) if each != 1 or dim < added])
+    return f"{term[added:]}->{term}"
+
+
 def padding(call: Call) -> str:
     """``pad`` has two numbers for each of the last dimensions.
 

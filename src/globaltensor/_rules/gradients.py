@@ -1,32 +1,31 @@
 """Where backward sums a partial gradient. Nobody asked for a layout there, so we are free to wait.
 
-A gradient stays partial while it meets others and is cast, so that one sum serves them all. Data
-parallelism's terms go on like that to their leaf. Tensor parallelism's arise behind a split weight,
-and the next product sums them, or every weight further back would have a sum of its own to pay.
+A gradient stays partial while it meets others, so that one sum serves them all. The terms of a
+split batch go on like that to their leaf. Those that arise from a split weight, or from reading a
+split dimension, are *due*: they are summed before they grow, and before the next product, or else
+every weight further back would have a sum of its own to pay.
 """
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 
 import torch
 
 from globaltensor._rules.call import Call
 from globaltensor._rules.notation import Signature
 from globaltensor._rules.rule import Rule
-from globaltensor._rules.tables import products
+from globaltensor._rules.tables import indexing, products
+from globaltensor._torch_private import schema
 from globaltensor._values.layout import Layout
-from globaltensor._values.sbp import partial_sum, split_dim
+from globaltensor._values.sbp import Sbp, partial_sum, split_dim
 from globaltensor._values.spec import Spec
 
 
 def signatures_in_backward(
-    rule: Rule | None,
-    call: Call,
-    signatures: list[Signature],
-    inputs: Sequence[Spec],
-    summed: Collection[int],
+    rule: Rule | None, call: Call, signatures: list[Signature], inputs: Sequence[Spec]
 ) -> list[Signature]:
-    due = [at for at, spec in enumerate(inputs) if spec.is_behind_weight or at in summed]
-    if rule in products.RULES:
+    due = [at for at, spec in enumerate(inputs) if spec.is_due]
+    if due and (rule in products.RULES or _grows(call, due)):
         return [each for each in signatures if all(each.inputs[at] != partial_sum for at in due)]
     is_cast = call.op is torch.ops.aten._to_copy.default
     if is_cast and not due and all(x.dtype.is_floating_point for x in call.inputs + call.outputs):
@@ -34,12 +33,18 @@ def signatures_in_backward(
     return signatures
 
 
-def is_behind_weight(
-    result: Layout, inputs: Sequence[Spec], layouts: Sequence[Layout], by_autograd: bool
+def _grows(call: Call, operands: Sequence[int]) -> bool:
+    size = sum(math.prod(call.inputs[at].shape) for at in operands)
+    return not schema(call.op).is_view and any(math.prod(x.shape) > size for x in call.outputs)
+
+
+def is_due(
+    result: Layout, rule: Rule | None, inputs: Sequence[Spec], layouts: Sequence[Layout]
 ) -> bool:
-    return any(
-        (spec.is_behind_weight and layout.sbp[axis] == partial_sum)
-        or (by_autograd and spec.is_weight and split_dim(layout.sbp[axis]) is not None)
-        for spec, layout in zip(inputs, layouts, strict=True)
-        for axis in result.partial_axes
-    )
+    def makes_due(spec: Spec, sbp: Sbp) -> bool:
+        if split_dim(sbp) is None:
+            return spec.is_due and sbp == partial_sum
+        return spec.is_weight or isinstance(rule, indexing.Read)
+
+    pairs = zip(inputs, layouts, strict=True)
+    return any(makes_due(x, used.sbp[axis]) for x, used in pairs for axis in result.partial_axes)

@@ -1,5 +1,6 @@
 """What a rule is: an equation, a claim of linearity, and examples that the tests run."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,6 +77,14 @@ class Rule:
     @property
     def is_pointwise(self) -> bool:
         return self.reads_values and self.equation == POINTWISE.equation
+
+
+class ThriftyRule(Rule):
+    """For a linear operator whose result may be larger than its operand, and so dearer to sum."""
+
+    def signatures(self, call: Call) -> list[Signature]:
+        grows = math.prod(call.outputs[0].shape) > math.prod(call.inputs[0].shape)
+        return [x for x in super().signatures(call) if not (grows and partial_sum in x.inputs)]
 
 
 class ResizingRule(Rule):

@@ -149,9 +149,10 @@ class State:
             root.totals = root.totals or Totals(root.spec, root.piece, root.is_shared)
             root.totals.add(self.spec, None if self.mirror else self.piece, total, owner)
 
-    def is_summed(self) -> bool:
+    def summed_under(self) -> Layout | None:
+        """Return the layout of a total that is known on this placement."""
         totals = (self.base or self).totals
-        return totals is not None and totals.has_summed(self.spec)
+        return totals.layout_at_home(self.spec) if totals else None
 
     def known_total(self, target: Layout) -> Total | None:
         """Return a total that shortens the way to ``target``. This does not communicate."""

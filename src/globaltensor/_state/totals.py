@@ -68,9 +68,9 @@ class Totals:
         if shows_all and total.layout == spec.layout.summed() and self._is_plain_view(spec):
             self._covering = entry
 
-    def has_summed(self, spec: Spec) -> bool:
-        """Return whether a total of this view is known that has B in place of each P."""
-        return any(layout == spec.layout.summed() for _, layout in self._serving(spec))
+    def layout_at_home(self, spec: Spec) -> Layout | None:
+        layouts = (layout for _, layout in self._serving(spec))
+        return next((x for x in layouts if x.placement == spec.layout.placement), None)
 
     def nearest(self, spec: Spec, terms: torch.Tensor | None, target: Layout) -> Total | None:
         """Return a total of this view from which it is cheaper to reach ``target``, if any."""

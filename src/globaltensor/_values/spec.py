@@ -25,8 +25,8 @@ class Spec:
     conj: bool
     neg: bool
     is_weight: bool
-    # Whether this is a gradient that is partial because it came back through a split weight.
-    is_behind_weight: bool
+    # Whether this is a partial sum that backward should sum soon. See `_rules.gradients`.
+    is_due: bool
     # The stride and the offset, or None for both if they are those of a new tensor.
     unusual_geometry: tuple[Shape, int] | tuple[None, None] = field(init=False)
 
@@ -85,14 +85,12 @@ def check_dense(tensor: torch.Tensor) -> None:
 
 
 def spec_of(
-    whole: torch.Tensor, layout: Layout, is_weight: bool = False, is_behind_weight: bool = False
+    whole: torch.Tensor, layout: Layout, is_weight: bool = False, is_due: bool = False
 ) -> Spec:
     """Return the spec of a tensor that is like ``whole``, under ``layout``."""
     check_dense(whole)
     geometry = whole.stride(), whole.storage_offset(), whole.is_conj(), whole.is_neg()
-    return _interned(
-        layout, tuple(whole.shape), whole.dtype, *geometry, is_weight, is_behind_weight
-    )
+    return _interned(layout, tuple(whole.shape), whole.dtype, *geometry, is_weight, is_due)
 
 
 @lru_cache(maxsize=4096)

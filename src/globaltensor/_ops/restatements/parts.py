@@ -30,20 +30,28 @@ def _joined_with_filling(x: Any, dim: int, before: int, after: int, value: Any) 
     return torch.cat([filling(before), x, filling(after)], dim)
 
 
-def _padded_split_dim(call: Named) -> int | None:
-    """Return one that is padded at either end, counted from the last as ``pad`` counts."""
-    x, pad = call["self"], call["pad"]
-    is_plain = len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim and min(pad, default=0) >= 0
-    padded = (at // 2 + 1 for at, length in enumerate(pad) if length and is_plain)
-    return next((count for count in padded if is_split(x, [-count])), None)
+def _padded_split_dim(x: Any, pad: list[int]) -> int:
+    """Return one, counted from the last as ``pad`` counts them, or 0. Torch refuses a bad pad."""
+    if len(pad) % 2 or len(pad) > 2 * x.ndim:
+        return 0
+    for count, ends in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
+        keeps_some = x.size(-count) + sum(min(end, 0) for end in ends) > 0
+        if any(ends) and keeps_some and is_split(x, [-count]):
+            return count
+    return 0
 
 
-@restates(aten.constant_pad_nd.default, when=_padded_split_dim)
+@restates(
+    aten.constant_pad_nd.default, when=lambda call: _padded_split_dim(call["self"], call["pad"])
+)
 def _pad(op: Operator, x: Any, pad: list[int], value: Any = 0) -> Any:
-    count = _padded_split_dim({"self": x, "pad": pad}) or 0
+    count = _padded_split_dim(x, pad)
     *earlier, before, after = pad[: 2 * count]
-    x = _joined_with_filling(x, x.ndim - count, before, after, value)
-    return op(x, [*earlier, 0, 0, *pad[2 * count :]], value) if sum(pad) > before + after else x
+    if min(before, after) < 0:
+        x = aten.slice.Tensor(x, -count, max(-before, 0), x.size(-count) + min(after, 0))
+    x = _joined_with_filling(x, x.ndim - count, max(before, 0), max(after, 0), value)
+    others = [*earlier, 0, 0, *pad[2 * count :]]
+    return op(x, others, value) if any(others) else x
 
 
 def _undoes_split_slice(call: Named) -> bool:

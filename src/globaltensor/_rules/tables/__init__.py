@@ -11,11 +11,22 @@ from globaltensor._rules.tables import (
     pointwise,
     products,
     reductions,
+    resampling,
     shapes,
 )
 
 RULES = [
     rule
-    for family in (pointwise, products, reductions, shapes, indexing, images, layers, attention)
+    for family in (
+        pointwise,
+        products,
+        reductions,
+        shapes,
+        indexing,
+        images,
+        resampling,
+        layers,
+        attention,
+    )
     for rule in family.RULES
 ]

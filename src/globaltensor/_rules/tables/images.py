@@ -1,10 +1,9 @@
-"""Convolution, pooling, and padding and resizing of images."""
+"""Convolution and pooling."""
 
 import torch
 
 from globaltensor._rules import equations
 from globaltensor._rules.call import ids, like
-from globaltensor._rules.kernels import with_piece_shape
 from globaltensor._rules.rule import Rule
 
 aten = torch.ops.aten
@@ -12,7 +11,6 @@ IMAGE, FILTERS, FEATURES = like(3, 4, 6, 6), like(5, 4, 3, 3), like(3, 5, 4, 4)
 # Stride, padding and dilation; then whether it is transposed, output padding and groups.
 STEPS = [1, 1], [0, 0], [1, 1]
 PLAIN, TRANSPOSED, GROUPED = (False, [0, 0], 1), (True, [0, 0], 1), (False, [0, 0], 2)
-PLANES = "...__->...__"
 
 
 def _pooling(n: int) -> list[Rule]:
@@ -55,24 +53,4 @@ RULES = [
     ),
     *_pooling(2),
     *_pooling(3),
-    Rule([aten.reflection_pad2d, aten.replication_pad2d], PLANES, examples=[(FEATURES, [1] * 4)]),
-    Rule(
-        [aten.reflection_pad2d_backward, aten.replication_pad2d_backward],
-        PLANES,
-        examples=[(IMAGE, like(3, 4, 4, 4), [1] * 4)],
-    ),
-    Rule(aten.upsample_nearest2d.default, PLANES, examples=[(IMAGE, [9, 9])]),
-    Rule(aten.upsample_bilinear2d.default, PLANES, examples=[(IMAGE, [9, 9], False)]),
-    Rule(
-        aten.upsample_nearest2d_backward,
-        PLANES,
-        kernel=with_piece_shape(2),
-        examples=[(IMAGE, [6, 6], [3, 4, 4, 4])],
-    ),
-    Rule(
-        aten.upsample_bilinear2d_backward,
-        PLANES,
-        kernel=with_piece_shape(2),
-        examples=[(IMAGE, [6, 6], [3, 4, 4, 4], False)],
-    ),
 ]

@@ -116,7 +116,7 @@ class _Indexing(Rule):
         return bool(dtypes) and dtypes <= {torch.int32, torch.int64} and super().covers(call)
 
 
-class _Read(_Indexing):
+class Read(_Indexing):
     def signatures(self, call: Call) -> list[Signature]:
         """Summing a result costs twice its size, and gathering the operand once its own."""
         given, read = (math.prod(x[0].shape) for x in (call.inputs, call.outputs))
@@ -129,15 +129,16 @@ class _Read(_Indexing):
         return list(filter(saves, super().signatures(call)))
 
 
-class _Write(_Indexing):
+class Write(_Indexing):
     def signatures(self, call: Call) -> list[Signature]:
-        """The indices may be split only where each rank adds its items to its own term."""
+        """With split indices, each rank may add its items to a term, if those are the smaller."""
+        target, *_, items = (math.prod(x.shape) for x in call.inputs)
         adds = "add" in schema(call.op).name or call.arguments.get("accumulate")
         found = []
         for signature in super().signatures(call):
             if (signature.inputs[0], signature.outputs[0]) != (broadcast, partial_sum):
                 found.append(signature)
-            elif adds and split_dim(signature.inputs[-1]) is not None:
+            elif adds and target <= items and split_dim(signature.inputs[-1]) is not None:
                 found.append(signature._replace(inputs=(partial_sum, *signature.inputs[1:])))
         return found
 
@@ -149,31 +150,32 @@ SLICES = [(X, 1, ids(1), like(4, 1)), (CUBE, -2, ids(), like(4, 1, 6))]
 PUTS = [
     (CUBE, [None, ids(1)], like(4, 1, 6)),
     (CUBE, [ids(2, 1), None, ids(3)], like(2, 3, 4), True),
+    (X, [ids(2, 3)], like(2, 3, 6), True),
 ]
 
 RULES = [
-    _Read(
+    Read(
         aten.gather,
         item_by_item,
         "self",
         *((X, 1, ids(4, 3)), (X, 0, ids(4, 6)), (X, 1, ids(3, 3)), (like(6), 0, ids())),
     ),
-    _Read(
+    Read(
         aten.index_select, slice_by_slice, "self", (X, 1, ids(3)), (CUBE, -2, ids(4)), (X, 0, ids())
     ),
-    _Read(
+    Read(
         aten.index.Tensor,
         advanced_indexing,
         "self",
         *((CUBE, [None, ids(2)]), (CUBE, [ids(2, 1), None, ids(3)]), (X, [ids(), ids(2, 5)])),
     ),
-    _Write(aten.scatter.src, item_by_item, "self+src", *ITEMS),
-    _Write(aten.scatter.value, item_by_item, "", (X, 1, ids(4, 2), 3)),
-    _Write(aten.scatter_add, item_by_item, "self+src", (X, 1, ids(4, 3), like(4, 3)), *ITEMS),
-    _Write(aten.scatter_reduce.two, item_by_item, "", (X, 1, ids(4, 3), like(4, 3), "mean")),
-    _Write(aten.index_copy, slice_by_slice, "self+source", *SLICES),
-    _Write(aten.index_add, slice_by_slice, "self+source", (X, 1, ids(5), like(4, 5)), *SLICES),
-    _Write(aten.index_fill, slice_by_slice, "", (X, 1, ids(2), 3), (X, 0, ids(2), like())),
-    _Write(aten.index_put.default, advanced_indexing, "self+values", *PUTS),
-    _Write(aten._index_put_impl.default, advanced_indexing, "self+values", *PUTS),
+    Write(aten.scatter.src, item_by_item, "self+src", *ITEMS),
+    Write(aten.scatter.value, item_by_item, "", (X, 1, ids(4, 2), 3)),
+    Write(aten.scatter_add, item_by_item, "self+src", (X, 1, ids(4, 7), like(4, 7)), *ITEMS),
+    Write(aten.scatter_reduce.two, item_by_item, "", (X, 1, ids(4, 3), like(4, 3), "mean")),
+    Write(aten.index_copy, slice_by_slice, "self+source", *SLICES),
+    Write(aten.index_add, slice_by_slice, "self+source", (X, 1, ids(7), like(4, 7)), *SLICES),
+    Write(aten.index_fill, slice_by_slice, "", (X, 1, ids(2), 3), (X, 0, ids(2), like())),
+    Write(aten.index_put.default, advanced_indexing, "self+values", *PUTS),
+    Write(aten._index_put_impl.default, advanced_indexing, "self+values", *PUTS),
 ]

@@ -6,7 +6,7 @@ from globaltensor._rules import equations
 from globaltensor._rules.call import ids, like
 from globaltensor._rules.equations import MEAN, NO_REDUCTION, SUM
 from globaltensor._rules.kernels import for_own_classes, look_up_own_rows, with_piece_batch_size
-from globaltensor._rules.rule import Rule
+from globaltensor._rules.rule import Rule, ThriftyRule
 
 aten = torch.ops.aten
 X, ROW, CUBE, IMAGE = like(4, 6), like(6), like(3, 4, 6), like(3, 4, 6, 6)
@@ -64,9 +64,10 @@ RULES = [
         kernel=look_up_own_rows,
         examples=[(X, ids(3, 5))],
     ),
-    Rule(
+    ThriftyRule(
         aten.embedding_dense_backward,
         equations.embedding_backward,
+        linear="grad_output",
         examples=[(like(3, 5, 6), ids(3, 5), 4, -1, False), (like(3, 5, 6), ids(3, 5), 4, 1, True)],
     ),
     # A loss that is reduced over a split is restated before it comes here.

@@ -30,6 +30,10 @@ RULES = [
         reducing_whole_dims,
         examples=OVER_DIM,
     ),
+    Rule([aten.median.dim, aten.mode.default], reducing_whole_dims, examples=OVER_DIM),
+    Rule(aten.kthvalue.default, reducing_whole_dims, examples=[(X, 2), (CUBE, 1, 1, True)]),
+    Rule(aten.aminmax.default, reducing_whole_dims, examples=[(X, {"dim": 1})]),
+    Rule(aten.count_nonzero.dim_IntList, summing_split_dims, examples=[(X, [1])]),
     Rule([aten.prod.dim_int, aten.any.dim, aten.all.dim], reducing_whole_dims, examples=OVER_DIM),
     Rule(
         aten.linalg_vector_norm, reducing_whole_dims, examples=[(X, 2, [1]), (CUBE, 1, [0], True)]
@@ -41,7 +45,7 @@ RULES = [
         examples=[(X, X, 1, torch.float32), (X, X, 0, torch.float32)],
     ),
     Rule(
-        [aten._safe_softmax, aten.cumprod, aten.logcumsumexp, aten.glu],
+        [aten._safe_softmax, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.glu],
         along_dim,
         examples=ALONG_DIM,
     ),

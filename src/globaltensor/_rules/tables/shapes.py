@@ -9,6 +9,7 @@ from globaltensor._rules.equations import (
     padding,
     permuting,
     reducing_whole_dims,
+    repeating,
     reshaping,
     resizing,
 )
@@ -91,6 +92,7 @@ RULES = [
         aten.cat, along_dim, linear="tensors", examples=[([X, like(4, 3)], 1), ([X, X, X],)]
     ),
     Rule(aten.stack, inserting_dim, linear="tensors", examples=[([X, X], 1), ([X], -1)]),
+    Rule(aten.repeat, repeating, examples=[(X, [1, 2]), (X, [3, 1, 1])]),
     Rule([aten.tril, aten.triu], "...__->...__", linear="self", examples=[(CUBE,)]),
     Rule(aten.constant_pad_nd, padding, examples=[(X, [1, 2], 3), (CUBE, [0, 0, 1, -1])]),
     Rule(aten.view_as_real, "...->..._", examples=[(like(4, 6, dtype=torch.complex64),)]),
