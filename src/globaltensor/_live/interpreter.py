@@ -7,6 +7,7 @@ import copy
 import sys
 import traceback
 from bdb import BdbQuit
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from globaltensor._live.audience import Outcome
 from globaltensor._live.streams import Debugger, Link
 from globaltensor._world.baton import Stopped
+from globaltensor._world.current import current_world
 from globaltensor._world.errors import is_users_file
 from globaltensor._world.rank_state import seed_generators
 
@@ -53,15 +55,10 @@ class Interpreter:
 
     def execute(self, statement: Statement) -> BaseException | None:
         """Run a statement, and return what it has raised."""
-        try:
-            exec(self._compile(_tree(statement), statement.filename, "exec"), self.namespace)  # type: ignore[arg-type]
-        except Stopped:
-            raise
-        except BaseException as error:
-            return error.with_traceback(_from_statement(error.__traceback__))
-        finally:
-            self._link.stop_stepping(self.rank)
-        return None
+        error = _raised_by(lambda: self._run(statement))
+        # A draw that some rank has not made is an error of this statement, and not of a later one.
+        unsettled = _raised_by(current_world().settle)
+        return error or unsettled
 
     def report(self, statement: Statement, position: int, error: BaseException | None) -> None:
         """Tell the audience how a statement has ended, and stop there if it wishes."""
@@ -74,6 +71,12 @@ class Interpreter:
             with contextlib.suppress(BdbQuit):
                 debugger = Debugger(self.rank, self._link)
                 debugger.interaction(None, frames or stand_in.__traceback__)
+
+    def _run(self, statement: Statement) -> None:
+        try:
+            exec(self._compile(_tree(statement), statement.filename, "exec"), self.namespace)  # type: ignore[arg-type]
+        finally:
+            self._link.stop_stepping(self.rank)
 
     def _display(self, value: object) -> None:
         # Python's own hook keeps `_` among the builtins, which simulated ranks share.
@@ -90,6 +93,16 @@ class _DisplayExpressions(ast.NodeTransformer):
             node.value = ast.Call(ast.Name(_DISPLAY, ast.Load()), [node.value], [])
             return ast.fix_missing_locations(node)
         return self.generic_visit(node)
+
+
+def _raised_by(action: Callable[[], None]) -> BaseException | None:
+    try:
+        action()
+    except Stopped:
+        raise
+    except BaseException as error:
+        return error.with_traceback(_from_statement(error.__traceback__))
+    return None
 
 
 def _tree(statement: Statement) -> ast.AST:

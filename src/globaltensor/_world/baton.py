@@ -249,7 +249,7 @@ class Simulation:
         self._failure: BaseException | None = None
         self._exits: list[SystemExit] = []
         self._ctrl_c: KeyboardInterrupt | None = None
-        self._is_ctrl_c_due = self._must_leave_waits = False
+        self.is_ctrl_c_due = self._must_leave_waits = False
         self._errands: deque[tuple[Callable[[], Any], queue.SimpleQueue[Any]]] = deque()
         # Ctrl-C may strike the running rank anywhere, but not while it hands the baton on.
         self._striking = threading.Lock()
@@ -411,8 +411,8 @@ class Simulation:
     def hand_out_ctrl_c(self) -> None:
         """If the ranks have yet to get Ctrl-C, make each raise it in its turn."""
         with self._striking:
-            if self._is_ctrl_c_due:
-                self._is_ctrl_c_due, self._must_leave_waits = False, True
+            if self.is_ctrl_c_due:
+                self.is_ctrl_c_due, self._must_leave_waits = False, True
                 for rank in self._ranks:
                     rank.has_ctrl_c = True
 
@@ -427,7 +427,7 @@ class Simulation:
 
     def _pass_on(self, ctrl_c: KeyboardInterrupt) -> None:
         """Give each rank a KeyboardInterrupt in its turn, and wait while they handle it."""
-        self._ctrl_c, self._is_ctrl_c_due = ctrl_c, True
+        self._ctrl_c, self.is_ctrl_c_due = ctrl_c, True
         if self._lasts:
             with contextlib.suppress(KeyboardInterrupt):
                 self._over.wait(STOP_TOGETHER_WITHIN_S)

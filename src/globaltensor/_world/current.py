@@ -33,6 +33,9 @@ class _Alone(World):
     ) -> tuple[Note, ...]:
         return (note,)
 
+    def _announce(self, intent: Intent, note: Note) -> Note:
+        return note
+
 
 class _Child(World):
     """The world of a worker process, which knows its parent's rank but cannot speak for it."""
@@ -43,6 +46,9 @@ class _Child(World):
     def share(
         self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
     ) -> tuple[Note, ...]:
+        raise child_cannot_communicate(self.rank, intent)
+
+    def _announce(self, intent: Intent, note: Note) -> Note:
         raise child_cannot_communicate(self.rank, intent)
 
 

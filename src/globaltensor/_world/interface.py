@@ -15,6 +15,8 @@ Collective = Literal["all-reduce", "reduce-scatter", "all-gather", "all-to-all"]
 _DEFAULT_TIMEOUT_S = 1800.0
 # Ranks that will go on after Ctrl-C get this long to stop together, at an exchange among all.
 STOP_TOGETHER_WITHIN_S = 1.0
+# Rank 0 gets this many announcements ahead of a rank, at most. A generator's state has 5 KB.
+MOST_AHEAD = 4096
 
 
 class Intent(NamedTuple):
@@ -75,6 +77,27 @@ class World(ABC):
         self, intent: Intent, note: Note, members: tuple[int, ...] | None = None
     ) -> tuple[Note, ...]:
         """Wait for the members, or the whole world, and return each one's small, immutable note."""
+
+    def announce(self, intent: Intent, note: Note) -> Note:
+        """Return rank 0's small, immutable note. Every rank calls this, and waits for rank 0 alone.
+
+        Rank 0 puts off its own wait for a rank until their next exchange, until it is
+        ``MOST_AHEAD`` of that rank, or until :meth:`settle`. That is where it learns of a mistake.
+        """
+        note, has_ctrl_c = self._announce(intent, (note, self._is_ctrl_c_due()))
+        if has_ctrl_c:
+            self.share(intent, None)
+        return note
+
+    def settle(self) -> None:  # noqa: B027 (a rank that is alone has nothing to settle)
+        """On rank 0, wait for every rank to come to all that has been announced."""
+
+    @abstractmethod
+    def _announce(self, intent: Intent, note: Note) -> Note: ...
+
+    def _is_ctrl_c_due(self) -> bool:
+        """Return whether the next exchange among all would end in a KeyboardInterrupt."""
+        return False
 
     def offers(self, kind: Collective, members: tuple[int, ...], data: torch.Tensor) -> bool:
         """Return whether :meth:`collective` is the way to move such data. All members agree."""

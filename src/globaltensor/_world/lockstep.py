@@ -4,6 +4,8 @@ Members send each other *headers* with a digest of what the exchange is for, and
 digests match. Only a rank that has to wait asks others what they are doing. When its wait can never
 end, it sends the whole world its *verdict*. Each rank passes that on and raises it, which ends an
 *epoch*: what was under way is dropped, and the ranks start afresh.
+
+In an *announcement* rank 0 swaps headers with every rank, but takes theirs only later.
 """
 
 import contextlib
@@ -11,7 +13,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from functools import lru_cache
 from hashlib import blake2b
@@ -30,7 +32,7 @@ from globaltensor._world.errors import (
     user_line,
 )
 from globaltensor._world.inquiry import Inquiry, Report
-from globaltensor._world.interface import Intent, timeout_seconds
+from globaltensor._world.interface import MOST_AHEAD, Intent, timeout_seconds
 from globaltensor._world.mail import Disconnected, Mail
 from globaltensor._world.rendezvous import Connection
 
@@ -54,7 +56,9 @@ class _Header(NamedTuple):
     digest: bytes
     notes: dict[int, Any]
     enclosure: Any
-    has_ctrl_c: bool
+    has_ctrl_c: bool = False
+    # Where rank 0 made this announcement. Asked later, it would be somewhere else.
+    announced: Waiting | None = None
 
 
 class _Question:
@@ -107,6 +111,8 @@ class Lockstep:
         self._verdicts: dict[int, str] = {}
         self._sent: Counter[int] = Counter()
         self._taken: Counter[int] = Counter()
+        # On rank 0, its announcements for which it has yet to take each rank's header.
+        self._put_off: dict[int, deque[_Header]] = defaultdict(deque)
         self._farewells: dict[int, str] = {}
         self._disconnected: set[int] = set()
         self._intent: Intent | None = None
@@ -135,6 +141,39 @@ class Lockstep:
 
         A note reaches every member. An enclosure is for one, in a group of at most ``RADIX``.
         """
+        with self._exchanging(intent):
+            self._take_put_off(members)
+            met, has_ctrl_c = self._agree(intent, members, note, enclosures)
+            yield met
+        if has_ctrl_c:
+            self.is_ctrl_c_due = False
+            raise KeyboardInterrupt
+
+    def announce(self, intent: Intent, note: Any) -> Any:
+        """Return rank 0's note, which must fit in one letter."""
+        with self._exchanging(intent):
+            digest = _digest(intent, b"announcement")
+            if self._rank != 0:
+                self._mail.listen_to(0)
+                self._send(0, _Header(self._epoch, digest, {}, None))
+                return self._take_headers([0], digest)[0].enclosure
+            self._take_put_off(self._others(), allowed=MOST_AHEAD - 1)
+            here = Waiting(intent, user_line(sys._getframe()))
+            header = _Header(self._epoch, digest, {}, None, announced=here)
+            for rank in self._others():
+                self._mail.listen_to(rank)
+                self._send(rank, header._replace(enclosure=note))
+                self._put_off[rank].append(header)
+            return note
+
+    def settle(self) -> None:
+        if any(self._put_off.values()):
+            with self._exchanging(Intent("waiting for the others")):
+                self._take_put_off(self._others())
+
+    @contextlib.contextmanager
+    def _exchanging(self, intent: Intent) -> Iterator[None]:
+        """Whatever is raised in this block ends the epoch."""
         self.connection()
         if self._intent is not None:
             raise RuntimeError(
@@ -143,8 +182,7 @@ class Lockstep:
             )
         self._intent = intent
         try:
-            met, has_ctrl_c = self._agree(intent, members, note, enclosures)
-            yield met
+            yield
         except OutOfStepError as error:
             self._end_epoch(str(error))
             raise
@@ -154,9 +192,6 @@ class Lockstep:
             raise
         finally:
             self._intent = self._inquiry = None
-        if has_ctrl_c:
-            self.is_ctrl_c_due = False
-            raise KeyboardInterrupt
 
     def carry(self, job: Callable[[], object], partners: Collection[int]) -> None:
         """Inside :meth:`meet`, run a job that moves data, and watch the partners meanwhile."""
@@ -216,7 +251,7 @@ class Lockstep:
     ) -> tuple[Met, bool]:
         has_ctrl_c = self.is_ctrl_c_due and len(members) == self._size
         rounds, of_members = _route(members, self._rank)
-        digest = blake2b(repr(intent).encode(), digest_size=16, key=of_members).digest()
+        digest = _digest(intent, of_members)
         met = Met({} if note is None else {self._rank: note}, {})
         with_long_headers = []
         for receivers, senders in rounds:
@@ -224,9 +259,8 @@ class Lockstep:
                 self._mail.listen_to(rank)
             for rank in receivers:
                 header = _Header(self._epoch, digest, met.notes, enclosures.get(rank), has_ctrl_c)
-                if self._mail.send_letter(rank, header):
+                if self._send(rank, header):
                     with_long_headers.append(rank)
-                self._sent[rank] += 1
             for rank, header in self._take_headers(senders, digest).items():
                 met.notes.update(header.notes)
                 met.enclosures[rank] = header.enclosure
@@ -235,7 +269,20 @@ class Lockstep:
             self.carry(self._mail.flush_letters, with_long_headers)
         return met, has_ctrl_c
 
-    def _take_headers(self, senders: list[int], digest: bytes) -> dict[int, _Header]:
+    def _send(self, rank: int, header: _Header) -> bool:
+        self._sent[rank] += 1
+        return self._mail.send_letter(rank, header)
+
+    def _take_put_off(self, ranks: Iterable[int], allowed: int = 0) -> None:
+        """Wait until none of these ranks is more announcements behind than allowed."""
+        for rank in ranks:
+            while len(self._put_off.get(rank, ())) > allowed:
+                oldest = self._put_off[rank].popleft()
+                self._take_headers([rank], oldest.digest, oldest.announced)
+
+    def _take_headers(
+        self, senders: list[int], digest: bytes, waiting: Waiting | None = None
+    ) -> dict[int, _Header]:
         queues = {rank: self._headers[self._epoch, rank] for rank in senders}
 
         def awaited() -> list[int]:
@@ -245,10 +292,12 @@ class Lockstep:
 
         def obstacle() -> str | None:
             is_hopeless = any(queues[rank] or rank in self._disconnected for rank in awaited())
-            return out_of_step(self._doing()) if is_hopeless else None
+            announced = queues[0][0].announced if 0 in awaited() and queues[0] else None
+            doing = self._doing() | ({0: announced} if announced else {})
+            return out_of_step(doing) if is_hopeless else None
 
         self._taken.update(senders)
-        self._wait(awaited, obstacle, needs={rank: self._taken[rank] for rank in senders})
+        self._wait(awaited, obstacle, {rank: self._taken[rank] for rank in senders}, waiting)
         return {rank: queue.popleft() for rank, queue in queues.items()}
 
     def _wait(
@@ -256,14 +305,15 @@ class Lockstep:
         awaited: Callable[[], Collection[int]],
         obstacle: Callable[[], str | None],
         needs: dict[int, int],
+        waiting: Waiting | None = None,
     ) -> None:
-        """``obstacle`` gives the verdict if waiting cannot help. ``needs`` is as in a report."""
+        """``obstacle`` gives the verdict if waiting cannot help. The rest is as in a report."""
         began = time.monotonic()
         while ranks := awaited():
             if self._epoch in self._verdicts:
                 raise OutOfStepError(self._verdicts[self._epoch])
             if (waited := time.monotonic() - began) > _INQUIRE_AFTER_S and self._inbox.empty():
-                self._inquiry = self._inquiry or Inquiry(self._rank, self._report(needs))
+                self._inquiry = self._inquiry or Inquiry(self._rank, self._report(needs, waiting))
                 self._judge(self._inquiry, ranks, waited, obstacle())
             nap = _SHORT_NAP_S if waited < _NAP_SHORTLY_FOR_S else _LOOK_UP_EVERY_S
             with contextlib.suppress(Empty):
@@ -288,9 +338,10 @@ class Lockstep:
         for rank in inquiry.due(self._others() if verdict else awaited, waited):
             self._mail.send_notice(rank, _Question())
 
-    def _report(self, needs: dict[int, int]) -> Report:
+    def _report(self, needs: dict[int, int], waiting: Waiting | None) -> Report:
         assert self._intent is not None
-        return Report(Waiting(self._intent, user_line(sys._getframe())), needs, dict(self._sent))
+        waiting = waiting or Waiting(self._intent, user_line(sys._getframe()))
+        return Report(waiting, needs, dict(self._sent))
 
     def _receive(self, rank: int, message: object) -> None:
         """Background threads call this, so a rank also answers while it computes."""
@@ -335,8 +386,13 @@ class Lockstep:
             del self._headers[key]
         self._sent.clear()
         self._taken.clear()
+        self._put_off.clear()
         self._epoch += 1
         self._on_epoch(self._epoch)
+
+
+def _digest(intent: Intent, key: bytes) -> bytes:
+    return blake2b(repr(intent).encode(), digest_size=16, key=key).digest()
 
 
 @lru_cache(maxsize=256)

@@ -29,7 +29,7 @@ Frame = npt.NDArray[np.uint8]
 LETTER_FRAME_BYTES, NOTICE_FRAME_BYTES = 1 << 17, 1 << 10
 # Begins each frame: a mark that is never 0, whether more frames follow, and the length.
 _LABEL = struct.Struct("<??i")
-# A rank runs at most one exchange ahead of a peer, so with two its letter never has to wait.
+# Announcements aside, a rank is at most one exchange ahead of a peer, so with two no letter waits.
 _STANDING_RECEIVES = 2
 _MOST_UNCONFIRMED_FRAMES = 32
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.0002, 0.03

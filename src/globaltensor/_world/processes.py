@@ -10,9 +10,9 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -22,7 +22,7 @@ from globaltensor._world.buffers import StandIns, pack, unpack
 from globaltensor._world.carriers import SUMMABLE, Carriers
 from globaltensor._world.copy import choose_gpu
 from globaltensor._world.debuggers import refuse_in_debugger
-from globaltensor._world.errors import FINISHED, child_cannot_communicate
+from globaltensor._world.errors import FINISHED, OutOfStepError, child_cannot_communicate
 from globaltensor._world.interface import (
     Collective,
     Intent,
@@ -122,13 +122,27 @@ class ProcessWorld(World):
             carrier = partial(self._carriers.of, self.lockstep.connection(), members, gpu)
             self._carry(lambda: carrier().collective(kind, sources, buffers), members, staged)
 
+    def settle(self) -> None:
+        if os.getpid() == self._pid:
+            self.lockstep.settle()
+
+    def _announce(self, intent: Intent, note: Note) -> Note:
+        self._check_may_speak(intent)
+        return cast(Note, self.lockstep.announce(intent, note))
+
+    def _is_ctrl_c_due(self) -> bool:
+        return self.lockstep.is_ctrl_c_due
+
     def _meet(
         self, intent: Intent, members: tuple[int, ...], note: Any, enclosures: Mapping[int, Any]
     ) -> AbstractContextManager[Met]:
+        self._check_may_speak(intent)
+        return self.lockstep.meet(intent, members, note, enclosures)
+
+    def _check_may_speak(self, intent: Intent) -> None:
         if os.getpid() != self._pid:
             raise child_cannot_communicate(self.rank, intent)
         refuse_in_debugger(self.rank, intent)
-        return self.lockstep.meet(intent, members, note, enclosures)
 
     def _carry(self, job: Callable[[], None], partners: Iterable[int], staged: StandIns) -> None:
         on_gpu = staged.device.type == "cuda"
@@ -148,6 +162,20 @@ class ProcessWorld(World):
         self._carriers = Carriers(epoch)
 
     def _leave(self) -> None:
+        try:
+            if _how_this_process_ends() == FINISHED:
+                self.settle()
+        except OutOfStepError as error:
+            traceback.print_exception(error.with_traceback(None))
+            self._disconnect()
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(1)  # an exit handler has no other way to set the status
+        finally:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
         # The others must hear first: they may be waiting, and NCCL's shutdown waits for them.
         self.lockstep.leave(_how_this_process_ends())
         self._carriers.finish(LEAVE_WITHIN_S)

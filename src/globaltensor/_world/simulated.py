@@ -3,7 +3,7 @@
 import operator
 import sys
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -15,8 +15,9 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._torch_private import BLOCK_VARIABLES
-from globaltensor._world.baton import Awaited, Rank, RankThread, Simulation, Wait
-from globaltensor._world.interface import Intent, Note, Receive, Send
+from globaltensor._world.baton import Awaited, Rank, RankThread, Simulation, Wait, calling_rank
+from globaltensor._world.errors import Waiting, user_line
+from globaltensor._world.interface import MOST_AHEAD, Intent, Note, Receive, Send
 from globaltensor._world.patching import Patches
 from globaltensor._world.rank_state import Variable
 from globaltensor._world.stand_ins import concurrency, dual_level, imports, operators, process
@@ -48,7 +49,18 @@ def simulate(fn: Callable[[], Result], world_size: int = 2) -> list[Result]:
         raise ValueError(f"A simulation has 1 to {MOST_RANKS} ranks, not {world_size}.")
     with room_for_ranks():
         simulation = new_simulation(operator.index(world_size), lasts=False)
-        return simulation.run(partial(distributed.run_as_rank, fn))
+        return simulation.run(partial(distributed.run_as_rank, partial(_run_and_settle, fn)))
+
+
+def _run_and_settle(fn: Callable[[], Result]) -> Result:
+    try:
+        result = fn()
+    except SystemExit as ending:
+        if not ending.code:
+            calling_rank().settle()
+        raise
+    calling_rank().settle()
+    return result
 
 
 def new_simulation(size: int, lasts: bool) -> Simulation:
@@ -78,6 +90,19 @@ class _Meeting(Awaited):
     result: Any = None
 
 
+@dataclass
+class _Inbox:
+    """The announcements that one rank has yet to come to, each with where rank 0 made it."""
+
+    notes: deque[tuple[Waiting, Any]] = field(default_factory=deque)
+    change: Awaited = field(default_factory=Awaited)
+
+    def wake(self, simulation: Simulation) -> None:
+        if self.change.waiters:
+            simulation.end(self.change)
+            self.change = Awaited()
+
+
 class _SimulatedRank(Rank):
     def resume(self) -> None:
         super().resume()
@@ -99,6 +124,36 @@ class _SimulatedRank(Rank):
     ) -> tuple[Note, ...]:
         return self._meet(intent, members or self.simulation.everyone, note, tuple)
 
+    def settle(self) -> None:
+        self._wait_for_laggards(self.simulation.everyone)
+
+    def _announce(self, intent: Intent, note: Note) -> Note:
+        simulation = self.simulation
+        with self.speaking(intent):
+            inboxes = simulation.unmatched.setdefault(_Inbox, defaultdict(_Inbox))
+            if self.rank == 0:
+                self._wait_for_laggards(simulation.everyone, allowed=MOST_AHEAD - 1)
+                announcement = Waiting(intent, user_line(sys._getframe())), note
+                for rank in simulation.everyone[1:]:
+                    inboxes[rank].notes.append(announcement)
+                    inboxes[rank].wake(simulation)
+                return note
+            inbox: _Inbox = inboxes[self.rank]
+            while not inbox.notes or inbox.notes[0][0].intent != intent:
+                self.wait(inbox.change, intent)
+            inbox.wake(simulation)
+            return cast(Note, inbox.notes.popleft()[1])
+
+    def _is_ctrl_c_due(self) -> bool:
+        return self.simulation.is_ctrl_c_due
+
+    def _wait_for_laggards(self, ranks: tuple[int, ...], allowed: int = 0) -> None:
+        """On rank 0, wait until none of these ranks is more announcements behind than allowed."""
+        if self.rank == 0 and (inboxes := self.simulation.unmatched.get(_Inbox)):
+            for rank in ranks:
+                while len((inbox := inboxes[rank]).notes) > allowed:
+                    self.wait(inbox.change, *inbox.notes[0][0])
+
     def _meet(
         self,
         intent: Intent,
@@ -109,6 +164,7 @@ class _SimulatedRank(Rank):
         """Pause until every member has come with the same intent. The last one combines."""
         with self.speaking(intent):
             self.simulation.catch_up()
+            self._wait_for_laggards(members)
             simulation, key = self.simulation, (intent, members)
             meeting: _Meeting = simulation.unmatched.setdefault(key, _Meeting())
             if is_last := len(meeting.brought) + 1 == len(members):
