@@ -1,12 +1,12 @@
 """Random numbers that do not depend on the layout: all ranks draw what rank 0 would draw alone."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from globaltensor._state import fingerprints
 from globaltensor._torch_private import Operator, schema
 from globaltensor._world.current import current_world
 from globaltensor._world.interface import Intent
@@ -29,7 +29,8 @@ def does_draw(op: Operator, arguments: dict[str, Any]) -> bool:
 def reads_only_shape(op: Operator) -> bool:
     """Return whether a random operator ignores the values of its first operand."""
     name = schema(op).name
-    return name.endswith(("_like", "_")) and not name.startswith(("rrelu", "_"))
+    fills = name.endswith(("_like", "_")) and not name.startswith(("rrelu", "_"))
+    return fills or op is torch.ops.aten.bernoulli.p
 
 
 @contextmanager
@@ -44,18 +45,24 @@ def drawing_alike(
         yield 0
         return
     world, generator = current_world(), generator or _default_generator(device)
-    own = first = generator.get_state()
-    by_rank = world.share(intent, fingerprints.of_data(own))
-    if len(set(by_rank)) > 1:
-        data = world.share(intent, None if world.rank else own.numpy().tobytes())[0]
-        first = torch.frombuffer(bytearray(data or b""), dtype=torch.uint8)
-    generator.set_state(first)
+    first = world.announce(intent, b"" if world.rank else _state_of(generator))
+    own = _state_of(generator)
+    if own != first:
+        _set_state(generator, first)
     try:
-        yield by_rank[0]
+        yield zlib.crc32(first)
     finally:
         # A rank that was seeded apart keeps its own stream for its local tensors.
-        if by_rank[world.rank] != by_rank[0]:
-            generator.set_state(own)
+        if own != first:
+            _set_state(generator, own)
+
+
+def _state_of(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def _set_state(generator: torch.Generator, state: bytes) -> None:
+    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _default_generator(device: torch.device) -> torch.Generator:
