@@ -47,7 +47,7 @@ def bind_to_wholes(cls: type[Wrapper], step: Step) -> Closure:
         for at in targets:
             _write(operands[at], wholes[at], next(numbered))
         returned = {id(wholes[at]): operands[at] for at in step.written}
-        predictions = iter(step.result or ())
+        predictions = iter(step.result if type(step.result) in (list, tuple) else [step.result])
 
         def wrapped(value: Any) -> Any:
             predicted = next(predictions, None)
@@ -69,7 +69,7 @@ def _whole(step: Step, at: int, operand: Any) -> Any:
     if at in step.plain:
         return operand
     device = piece_device(layout.placement.type, current_world())
-    if step.outputs:
+    if step.result is not None:
         return _padded(operand._state.read_as(layout, step.cause), spec, layout, device)
     if at == 0 and not step.reads_values:
         return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=device)

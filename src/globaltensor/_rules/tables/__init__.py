@@ -10,6 +10,7 @@ from globaltensor._rules.tables import (
     layers,
     pointwise,
     products,
+    random,
     reductions,
     resampling,
     shapes,
@@ -27,6 +28,7 @@ RULES = [
         resampling,
         layers,
         attention,
+        random,
     )
     for rule in family.RULES
 ]
