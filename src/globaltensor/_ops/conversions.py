@@ -33,7 +33,8 @@ def converted(tensor: AnyWrapper, layout: Layout, cause: Cause) -> AnyWrapper:
 
 def mirrored(weight: AnyWrapper, layout: Layout, cause: Cause, kept: State | None) -> AnyWrapper:
     """Return a weight under ``layout``, in a :class:`Gathered`: that of ``kept``, or a new one."""
-    if kept is not None and kept.mirror is not None and kept.mirror.source is weight._state:
+    if kept and isinstance(kept.mirror, Gathered) and kept.mirror.source is weight._state:
+        kept.mirror.look_for_local_writes()
         result = wrap_alias(weight, kept.alias(kept.spec))
     else:
         result = run(_MIRROR, weight, layout, cause)

@@ -2,8 +2,11 @@
 
 import torch
 
+from globaltensor._boxing.cells import own_slice
+from globaltensor._boxing.groups import group_of
 from globaltensor._state.state import Cause, Mirror, State
 from globaltensor._values.layout import Layout
+from globaltensor._world.interface import Intent
 
 SHARD = Cause("shard")
 
@@ -24,6 +27,19 @@ class Gathered(Mirror):
         self._writes_seen = -1
         if not self.is_shared and not self.piece.is_meta:
             self.piece.untyped_storage().resize_(0)
+
+    def look_for_local_writes(self) -> None:
+        """Become stale if a rank has changed its piece of the weight through a local tensor."""
+        source, layout = self.source, self.spec.layout
+        world, stored = source.world, source.spec.layout
+        if self.is_stale() or self.piece.is_meta or world.rank not in layout.ranks:
+            return
+        own = own_slice(layout, stored, self.spec.shape, world.rank)
+        is_true = not source.root().is_shared or not source.piece.numel()
+        is_true = is_true or (own is not None and torch.equal(self.piece[own], source.piece))
+        intent = Intent(SHARD.name, "of a weight that is kept", source.fingerprint())
+        if not all(world.share(intent, is_true, group_of(stored, layout, world.rank).members)):
+            self._writes_seen = -1
 
     def refresh(self) -> None:
         if (storage := self.piece.untyped_storage()).nbytes() < self.piece.nbytes:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from globaltensor._nn.sharding import shard
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import state_of
 from globaltensor._tensor.backward import BACKWARD_FUNCTIONS
@@ -131,6 +132,8 @@ class PlainRun(Interceptor):
         with without_torch_function():
             if func is in_plain_run:
                 return True
+            if func is shard:
+                return arguments_of(func, args, kwargs)["module"]
             if func is Tensor._whole:
                 return func(*args, **kwargs)
             if func is global_factories:
