@@ -167,6 +167,11 @@ def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
     tensor._backward_hooks = None  # they went with the grad_fn
 
 
+def swap_memory(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange the bytes behind two storages, for all their views. One of them must be empty."""
+    tensor.untyped_storage()._swap_data_ptr_(other.untyped_storage())  # type: ignore[attr-defined]
+
+
 def alias_versioned_with(
     data: torch.Tensor, versioned: torch.Tensor, cls: type[_Subclass]
 ) -> _Subclass:

@@ -5,7 +5,9 @@ import torch
 from globaltensor._boxing.cells import own_slice
 from globaltensor._boxing.groups import group_of
 from globaltensor._state.state import Cause, Mirror, State
+from globaltensor._torch_private import swap_memory
 from globaltensor._values.layout import Layout
+from globaltensor._world.buffers import allocate
 from globaltensor._world.interface import Intent
 
 SHARD = Cause("shard")
@@ -18,15 +20,12 @@ class Gathered(Mirror):
 
     def __init__(self, source: State, layout: Layout) -> None:
         super().__init__(source, layout, SHARD)
-        if not self.piece.untyped_storage().resizable():
-            with torch.inference_mode(False):
-                self.piece = torch.empty_like(self.piece).copy_(self.piece)
 
     def release(self) -> None:
         """Gather again at the next read. Every rank must, also one that has to keep the memory."""
         self._writes_seen = -1
         if not self.is_shared and not self.piece.is_meta:
-            self.piece.untyped_storage().resize_(0)
+            swap_memory(self.piece, self.piece.new_empty(0))
 
     def look_for_local_writes(self) -> None:
         """Become stale if a rank has changed its piece of the weight through a local tensor."""
@@ -42,6 +41,6 @@ class Gathered(Mirror):
             self._writes_seen = -1
 
     def refresh(self) -> None:
-        if (storage := self.piece.untyped_storage()).nbytes() < self.piece.nbytes:
-            storage.resize_(self.piece.nbytes)
+        if (piece := self.piece).untyped_storage().nbytes() < piece.nbytes:
+            swap_memory(piece, allocate(piece.shape, piece.dtype, piece.device))
         super().refresh()

@@ -198,7 +198,9 @@ class State:
             summers = group_of(spec.layout, layout, world.rank).members
             intent = Intent(cause.name, f"of a known sum, from {spec.layout}", self.fingerprint())
             piece = piece if all(world.share(intent, piece is not None, summers)) else None
-        if piece is None:
+        if piece is None and layout == target:
+            return terms, spec
+        if piece is None:  # other groups may have their totals, and all must go on from there
             piece = self._convert(terms, spec, layout, cause)
             self.note_total(Total(layout, piece))
         return piece, spec.on(layout)

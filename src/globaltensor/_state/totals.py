@@ -18,7 +18,7 @@ from globaltensor._values.sbp import partial_sum
 from globaltensor._values.spec import Spec
 
 # Terms that a local tensor can write are watched through a copy. Larger ones are summed again.
-_MOST_BYTES_WATCHED = 16 << 20
+_MOST_BYTES_WATCHED = 4 << 20
 
 
 class Total(NamedTuple):
@@ -39,7 +39,10 @@ class _Entry:
     def piece(self) -> torch.Tensor | None:
         if self.owner is None or self.total.piece is None:
             return self.total.piece
-        return None if self.owner.is_shared else self.total.piece.clone()
+        return None if self.owner.writes or self.owner.is_shared else self.total.piece.clone()
+
+    def distrust(self) -> None:
+        self.total, self.owner = Total(self.total.layout, None), None
 
 
 class Totals:
@@ -63,6 +66,8 @@ class Totals:
     def add(self, spec: Spec, terms: torch.Tensor | None, total: Total, owner: Any = None) -> None:
         self._drop_untrue()
         entry = _Entry(spec, terms, total, owner)
+        if self._is_shared and self._snapshot is None and not self._memory.is_meta:
+            entry.distrust()
         self._entries.setdefault(_part(spec), {})[total.layout] = entry
         shows_all = math.prod(spec.shape) == math.prod(self._spec.shape) and not spec.may_overlap
         if shows_all and total.layout == spec.layout.summed() and self._is_plain_view(spec):
@@ -85,7 +90,7 @@ class Totals:
         found = [(x, x.total.layout) for x in self._entries.get(_part(spec), {}).values()]
         if self._covering and self._is_plain_view(spec):
             found.append((self._covering, spec.layout.summed()))
-        return [pair for pair in reversed(found) if not (pair[0].owner and pair[0].owner.writes)]
+        return found[::-1]
 
     def _is_plain_view(self, spec: Spec) -> bool:
         return spec.dtype == self._spec.dtype and not (spec.conj or spec.neg)
@@ -109,7 +114,7 @@ class Totals:
             self._snapshot = None if snapshot is None else memory.clone()
             for entries in self._entries.values():
                 for entry in entries.values():
-                    entry.total = Total(entry.total.layout, None)
+                    entry.distrust()
 
 
 def _part(spec: Spec) -> Any:
