@@ -33,6 +33,8 @@ def predicted(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], device_
     try:
         with warnings.catch_warnings(action="ignore"):
             result = op(*args, **kwargs)
+    except NotImplementedError:  # no meta kernel is needed where there is nothing to predict
+        return None if entry_of(op).rules and not declared.returned_arguments else UNKNOWN
     except Exception:
         return UNKNOWN
     if declared.name == "_scaled_dot_product_cudnn_attention" and not args[4]:

@@ -31,6 +31,8 @@ from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
 
 _SEQUENCES = list, tuple
+# How the names of functions begin whose lists may hold the tensors of several stages.
+_ITEM_BY_ITEM = "_foreach_", "_amp_foreach_", "_fused_ada", "_fused_sgd"
 _ATTRIBUTES = "shape dtype ndim layout requires_grad is_leaf grad grad_fn is_sparse is_meta"
 # These read no data. One rank may ask them alone, so they must not make autograd replay a view.
 _QUERIES = frozenset(
@@ -156,7 +158,7 @@ def _prepared(
     if (placement := _first_placement(tensors)) is None:
         return args, kwargs
     spans_placements = name in ("copy_", "__setitem__", SHALLOW_COPY_TEST)
-    if not spans_placements and not name.startswith("_foreach_"):
+    if not spans_placements and not name.startswith(_ITEM_BY_ITEM):
         placement = common_placement(name, tensors)
 
     def prepare(tensor: Any) -> Any:

@@ -6,10 +6,25 @@ from globaltensor._ops.restatements import (
     compositions,
     layers,
     losses,
+    operands,
+    optimizers,
     parts,
+    precision,
     products,
     reductions,
     rows,
 )
 
-__all__ = ["cells", "compositions", "layers", "losses", "parts", "products", "reductions", "rows"]
+__all__ = [
+    "cells",
+    "compositions",
+    "layers",
+    "losses",
+    "operands",
+    "optimizers",
+    "parts",
+    "precision",
+    "products",
+    "reductions",
+    "rows",
+]

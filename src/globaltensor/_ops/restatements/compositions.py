@@ -33,10 +33,12 @@ def _length_of_lists(values: Collection[Any]) -> int:
 
 
 @restates(_is_foreach, when=lambda call: _length_of_lists(call.values()) != 1)
-def _one_by_one(op: Operator, *args: Any, **kwargs: Any) -> Any:
+def one_by_one(op: Operator, *args: Any, **kwargs: Any) -> Any:
     """The items of a foreach operator's lists each have a layout of their own."""
     count = _length_of_lists(args)
-    if any(isinstance(arg, list) and len(arg) != count for arg in args):
+    # A fused optimizer gets an empty list for a state that it does not keep.
+    lengths = (count,) if _is_foreach(op) else (count, 0)
+    if any(isinstance(arg, list) and len(arg) not in lengths for arg in args):
         raise RuntimeError(f"The lists given to {schema(op).name} must have the same length.")
 
     def item(arg: Any, at: int) -> Any:

@@ -3,32 +3,11 @@
 The first example of a rule is the one that the reference shows. The tests run all of them.
 """
 
-from globaltensor._rules.tables import (
-    attention,
-    images,
-    indexing,
-    layers,
-    pointwise,
-    products,
-    random,
-    reductions,
-    resampling,
-    shapes,
-)
+import pkgutil
+from importlib import import_module
 
 RULES = [
     rule
-    for family in (
-        pointwise,
-        products,
-        reductions,
-        shapes,
-        indexing,
-        images,
-        resampling,
-        layers,
-        attention,
-        random,
-    )
-    for rule in family.RULES
+    for family in pkgutil.iter_modules(__path__)
+    for rule in import_module(f"{__name__}.{family.name}").RULES
 ]
