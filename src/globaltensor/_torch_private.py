@@ -525,3 +525,7 @@ def custom_operator_variables(op: CustomOperator) -> dict[str, Any]:
 
 def redefine_custom_operator(op: CustomOperator, function: Callable[..., Any]) -> None:
     op._init_fn = function
+
+
+# In this block, dispatch modes such as a FLOP counter see no operator.
+without_torch_dispatch = torch._C._DisableTorchDispatch

@@ -26,15 +26,16 @@ def matmul(input: Any = None, other: Any = None, **options: Any) -> Any:
     if options or not (isinstance(input, Wrapper) and isinstance(other, Wrapper)):
         return NotImplemented
     of_a, of_b = input.shape, other.shape
-    batches = len(of_a) - 2, len(of_b) - 2
-    if min(batches) < 0 or max(batches) > len(_BATCH) or of_a[-1] != of_b[-2]:
+    batches = len(of_a[:-2]), len(of_b[:-2])
+    if not (of_a and of_b) or max(batches) > len(_BATCH) or of_a[-1] != of_b[-2:][0]:
         return NotImplemented
     a, b = autocast(input), autocast(other)
     pairs = zip(of_a[-3::-1], of_b[-3::-1], strict=False)
     if a.dtype != b.dtype or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
         return NotImplemented
     first, second, both = (_BATCH[len(_BATCH) - count :] for count in (*batches, max(batches)))
-    return _Product.apply(a, b, None, (f"{first}mk", f"{second}kn", f"{both}mn"), False)
+    m, n = "m" * (len(of_a) > 1), "n" * (len(of_b) > 1)  # a vector has no rows or no columns
+    return _Product.apply(a, b, None, (f"{first}{m}k", f"{second}k{n}", both + m + n), False)
 
 
 def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
@@ -50,6 +51,11 @@ def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
         check_broadcasts(bias, (*x.shape[:-1], len(w)))
     batch = _BATCH[: x.ndim - 1]
     return _Product.apply(x, w, next(iter(added), None), (f"{batch}k", "nk", f"{batch}n"), True)
+
+
+def contract(a: Wrapper, b: Wrapper, terms: Terms) -> Any:
+    """Multiply factors of one dtype. Each letter must be in at least two of the terms."""
+    return _Product.apply(a, b, None, terms, False)
 
 
 def check_broadcasts(addend: torch.Tensor, shape: Sequence[int]) -> None:

@@ -8,11 +8,16 @@ from globaltensor._rules.rule import Rule
 from globaltensor._torch_private import define_operator
 
 aten = torch.ops.aten
+
+
+def _multiply(a: torch.Tensor, b: torch.Tensor, equation: str) -> torch.Tensor:
+    product = torch.einsum(equation, a, b)
+    # `contiguous` would keep any stride for a dimension of size 1, and convolutions read those.
+    return product.contiguous().as_strided((product.numel(),), (1,)).view(product.shape)
+
+
 # A product that keeps its batch dimensions, which torch's own would flatten.
-matmul = define_operator(
-    "matmul(Tensor a, Tensor b, str equation) -> Tensor",
-    lambda a, b, equation: torch.einsum(equation, a, b).contiguous(),
-)
+matmul = define_operator("matmul(Tensor a, Tensor b, str equation) -> Tensor", _multiply)
 X, ROW, BATCH, WEIGHT = like(4, 6), like(6), like(3, 4, 6), like(6, 5)
 
 RULES = [

@@ -1,0 +1,106 @@
+"""Layers that torch would flatten give its values, strides and errors, and gather no operand."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+from layouts import GRID, assert_same, on_ranks, spread
+
+import globaltensor as flow
+
+Q, K = (2, 3, 4, 5), (2, 3, 6, 5)
+
+
+def einsum(equation):
+    return partial(torch.einsum, equation)
+
+
+def compare(function, operands, ranks=None):
+    """Check results and gradients, and return the transfers that are no sums of partial values.
+
+    An operand is a shape, for random numbers that get a gradient, or a tensor. Its SBP follows it.
+    """
+    torch.manual_seed(0)
+    wholes = [
+        x if torch.is_tensor(x) else torch.randn(x, dtype=torch.float64, requires_grad=True)
+        for x in operands[::2]
+    ]
+    ours = [spread(*pair, ranks) for pair in zip(wholes, operands[1::2], strict=True)]
+
+    def run(inputs):
+        torch.manual_seed(1)
+        results = function(*inputs)
+        results = results if isinstance(results, tuple) else (results,)
+        sum(x.sin().sum() for x in results if x is not None).backward()
+        return [x for x in results if x is not None]
+
+    expected = run(wholes)
+    with flow.record() as graph:
+        actual = run(ours)
+    assert_same(actual, expected)
+    assert [x.stride() for x in actual] == [x.stride() for x in expected]
+    assert_same(*([x.grad for x in side if x.requires_grad] for side in (ours, wholes)))
+    return [
+        (each.cause, each.source.shape)
+        for each in graph.transfers
+        if flow.sbp.partial_sum not in each.source.sbp
+    ]
+
+
+def assert_same_error(function, operands):
+    with pytest.raises((RuntimeError, ValueError, AssertionError)) as expected:
+        function(*operands[::2])
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        function(*map(spread, operands[::2], operands[1::2]))
+
+
+CONTRACTIONS = {
+    "heads": (einsum("bhqd,bhkd->bhqk"), [Q, "S1", K, "S1"]),
+    "a result that torch permutes": (einsum("bhqd,bhkd->kbqh"), [Q, "S1", K, "S1"]),
+    "an ellipsis that broadcasts": (einsum("...qd, ...kd"), [Q, "S1", (3, 6, 5), "S0"]),
+    "a sum over heads": (einsum("bhqd,hdo->bqo"), [Q, "S1", (3, 5, 2), "S0"]),
+    "a letter of one operand": (einsum("bhqd,bikd->bqk"), [Q, "S2", K, "B"]),
+    "a sum that broadcasts": (einsum("bhqd,hd->bq"), [Q, "S2", (1, 5), "B"]),
+    "no sum": (einsum("bhqd,h->dbhq"), [Q, "S1", (3,), "S0"]),
+    "three operands": (einsum("bhqd,de,bhke->bhqk"), [Q, "S1", (5, 5), "B", K, "S1"]),
+    "sublists": (
+        lambda q, k: torch.einsum(q, [..., 0, 1], k, [..., 2, 1], [..., 2, 0]),
+        [Q, "S1", K, "S1"],
+    ),
+    "tensordot": (partial(torch.tensordot, dims=1), [Q, "S1", (5, 2, 1), "B"]),
+    "tensordot by lists": (partial(torch.tensordot, dims=([1, -1], [1, 3])), [Q, "S3", K, "S3"]),
+    "a batch times a vector": (torch.matmul, [Q, "S2", (5,), "B"]),
+    "a vector times a batch": (torch.matmul, [(4,), "B", Q, "S1"]),
+}
+
+
+@pytest.mark.parametrize("name", CONTRACTIONS)
+@on_ranks(2)
+def test_a_contraction_gathers_nothing(name):
+    assert compare(*CONTRACTIONS[name]) == []
+
+
+@on_ranks(5)
+def test_a_contraction_on_a_grid_gathers_nothing():
+    assert compare(einsum("bhqd,bhkd->bhqk"), [Q, "S0,S1", K, "S0,S1"], GRID) == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [einsum("ab,cb"), einsum("ab,ab->ab"), *(partial(torch.tensordot, dims=n) for n in (0, 2))],
+)
+@on_ranks(2)
+def test_a_contraction_under_autocast_has_torchs_dtype(function):
+    x = torch.ones(3, 4)
+    with torch.autocast("cpu"):
+        assert_same(function(spread(x, "S0"), spread(x, "B")), function(x, x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [einsum("ab,bc"), einsum("ab,ab->c"), einsum("a,ab"), partial(torch.tensordot, dims=1)],
+)
+@on_ranks(2)
+def test_an_invalid_contraction_gets_torchs_error(function):
+    assert_same_error(function, [torch.ones(3, 4), "S0"] * 2)
