@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from layouts import GRID, assert_same, on_ranks, spread
 
 import globaltensor as flow
@@ -104,3 +105,64 @@ def test_a_contraction_under_autocast_has_torchs_dtype(function):
 @on_ranks(2)
 def test_an_invalid_contraction_gets_torchs_error(function):
     assert_same_error(function, [torch.ones(3, 4), "S0"] * 2)
+
+
+TABLE, IDS = (11, 3), torch.tensor([[3, 10, 5, 6], [3, 3, 0, 7], [9, 9, 9, 9]])
+# The second bag is empty, and the last has only padding.
+OFFSETS = torch.tensor([0, 3, 3, 8, 12])
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize(("of_ids", "of_table"), [("B", "S0"), ("B", "S1"), ("S0", "B")])
+@pytest.mark.parametrize("has_offsets", [False, True])
+@on_ranks(3)
+def test_an_embedding_bag_sends_only_indices_and_pooled_rows(mode, of_ids, of_table, has_offsets):
+    bag = partial(F.embedding_bag, mode=mode, padding_idx=-2, include_last_offset=True)
+    operands = [IDS.flatten() if has_offsets else IDS, of_ids, TABLE, of_table]
+    moved = compare(bag, [*operands, *[OFFSETS, "B"] * has_offsets], [2, 0])
+    if has_offsets and of_ids == "S0":
+        assert moved == [("embedding_bag", (12,))]
+    else:
+        assert {cause for cause, _ in moved} == (
+            {"amin"} if (mode, of_table) == ("max", "S0") else set()
+        )
+
+
+@on_ranks(4)
+def test_weighted_bags_of_a_split_batch_leave_a_split_table_in_place():
+    def bag(ids, table, scales, other):
+        return F.embedding_bag(ids, table, mode="sum", per_sample_weights=scales) * other
+
+    operands = [IDS, "S0,B", TABLE, "S0,S1", (3, 4), "S0,B", (3, 3), "S0,B"]
+    assert TABLE not in [shape for _, shape in compare(bag, operands, GRID)]
+
+
+@on_ranks(2)
+def test_the_first_maximum_of_a_bag_gets_the_gradient_and_only_a_first_nan_wins():
+    table = torch.tensor([[-1, torch.nan, -2], [-3, 1, -2], [-1, 2, torch.nan]], requires_grad=True)
+    ids, ours = torch.tensor([[2, 0, 1], [1, 0, 2]]), spread(table, "S0")
+    results = [F.embedding_bag(*x, mode="max") for x in ((spread(ids, "B"), ours), (ids, table))]
+    for result in results:
+        result.sum().backward()
+    assert_same([results[0], ours.grad], [results[1], table.grad])
+
+
+@on_ranks(2)
+def test_a_narrow_bag_is_summed_in_float32_where_its_rows_are():
+    ids, table = torch.zeros(300, dtype=torch.int64), torch.ones(4, 2, dtype=torch.bfloat16)
+    operands = spread(ids, "B"), spread(table, "S0"), spread(ids[:1], "B")
+    with flow.record() as graph:
+        total = F.embedding_bag(*operands, mode="sum")
+    assert graph.bytes == 0
+    assert_same(total, table[:1] * 300, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("ids", "offsets", "words"),
+    [([11], [0], "idx"), ([1, 2], [1], "has to be 0"), ([1, 2], [0, 2, 1], "must not decrease")],
+)
+@on_ranks(2)
+def test_bad_indices_or_offsets_are_refused(ids, offsets, words):
+    ids, offsets = (spread(torch.tensor(x), "B") for x in (ids, offsets))
+    with pytest.raises(RuntimeError, match=words):
+        F.embedding_bag(ids, spread(torch.ones(TABLE), "S0"), offsets)

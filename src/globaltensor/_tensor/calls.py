@@ -11,6 +11,7 @@ from globaltensor._state.wrapper import Wrapper, common_placement, wrap
 from globaltensor._tensor.adoption import as_global
 from globaltensor._tensor.attention import attention
 from globaltensor._tensor.backward import BACKWARD_FUNCTIONS, backward, register_hook
+from globaltensor._tensor.bags import embedding_bag
 from globaltensor._tensor.contractions import einsum, tensordot
 from globaltensor._tensor.conversions import keep_layout_of_gradient, needs_grad, relayout
 from globaltensor._tensor.products import linear, matmul
@@ -217,6 +218,7 @@ _ROUTES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__matmul__: matmul,
     torch.einsum: einsum,
     torch.tensordot: tensordot,
+    torch.nn.functional.embedding_bag: embedding_bag,
     torch.nn.functional.linear: linear,
     torch.nn.functional.scaled_dot_product_attention: attention,
     pack_padded_sequence: _refuse_packing,
