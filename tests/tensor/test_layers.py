@@ -166,3 +166,26 @@ def test_bad_indices_or_offsets_are_refused(ids, offsets, words):
     ids, offsets = (spread(torch.tensor(x), "B") for x in (ids, offsets))
     with pytest.raises(RuntimeError, match=words):
         F.embedding_bag(ids, spread(torch.ones(TABLE), "S0"), offsets)
+
+
+# A function, the groups, and the shapes of the input, the weight and the bias.
+CONVOLUTIONS = {
+    "depthwise and uneven": (F.conv2d, 5, (2, 5, 4, 4), (5, 1, 3, 3), (5,)),
+    "depthwise with an empty piece": (F.conv1d, 2, (2, 2, 4), (2, 1, 3), (2,)),
+    "one group for each rank": (F.conv1d, 3, (2, 6, 4), (9, 2, 3), (9,)),
+    "a multiplier": (F.conv3d, 6, (2, 6, 3, 3, 3), (12, 1, 2, 2, 2), (12,)),
+    "transposed": (F.conv_transpose2d, 6, (2, 12, 2, 2), (12, 3, 2, 2), (18,)),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@on_ranks(3)
+def test_a_convolution_split_by_groups_gathers_nothing(name):
+    function, groups, x, weight, bias = CONVOLUTIONS[name]
+    assert compare(partial(function, groups=groups), [x, "S1", weight, "S0", bias, "S0"]) == []
+
+
+@on_ranks(4)
+def test_a_convolution_does_not_cut_through_a_group():
+    operands = [(2, 4, 3), "S1,S1", (8, 2, 3), "S0,S0", (8,), "S0,S0"]
+    assert compare(partial(F.conv1d, groups=2), operands, GRID) != []

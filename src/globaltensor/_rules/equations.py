@@ -185,13 +185,14 @@ def linear_layer(call: Call) -> str:
 def _convolution_terms(call: Call, has_bias: bool) -> tuple[str, str, str, str]:
     """Return the terms of the input, the weight, the bias and the output."""
     space = WHOLE * (call["weight"].ndim - 2)
-    # With split input channels, every rank would add the bias.
-    i, o = (WHOLE if has_bias else "i", "o") if call["groups"] == 1 else (WHOLE, WHOLE)
-    return f"n{i}{space}", (i + o if call["transposed"] else o + i) + space, o, f"n{o}{space}"
+    if call["groups"] > 1:
+        return f"ng{space}", f"g_{space}", "g", f"ng{space}"
+    i = WHOLE if has_bias else "i"  # with split input channels, every rank would add the bias
+    return f"n{i}{space}", (f"{i}o" if call["transposed"] else f"o{i}") + space, "o", f"no{space}"
 
 
 def convolution(call: Call) -> str:
-    """The batch may be split, and without groups, the input and output channels.
+    """The batch may be split, and the groups if there are any, or else either kind of channel.
 
     >>> geometry = [1], [0], [1], False, [0], 1
     >>> convolution(example_call(aten.convolution, like(3, 4, 6), like(5, 4, 3), None, *geometry))

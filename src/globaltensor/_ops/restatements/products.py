@@ -95,9 +95,13 @@ def _linear_then_add(op: Operator, x: Any, weight: Any, bias: Any) -> Any:
     return op(x, weight) + bias
 
 
+def _sums_split_channels(call: Named) -> bool:
+    return call["groups"] == 1 and is_split(call["input"], [1])
+
+
 @restates(
     aten.convolution.default,
-    when=lambda call: call["bias"] is not None and is_split(call["input"], [1]),
+    when=lambda call: call["bias"] is not None and _sums_split_channels(call),
 )
 def _convolve_then_add(op: Operator, image: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
     return op(image, weight, None, *geometry) + bias.view(-1, *[1] * (weight.ndim - 2))
@@ -105,7 +109,7 @@ def _convolve_then_add(op: Operator, image: Any, weight: Any, bias: Any, *geomet
 
 @restates(
     aten.convolution_backward.default,
-    when=lambda call: call["output_mask"][2] and is_split(call["input"], [1]),
+    when=lambda call: call["output_mask"][2] and _sums_split_channels(call),
 )
 def _gradient_of_bias_apart(op: Operator, grad: Any, image: Any, *rest: Any) -> Any:
     *others, wanted = rest
