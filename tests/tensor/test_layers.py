@@ -1,12 +1,13 @@
 """Layers that torch would flatten give its values, strides and errors, and gather no operand."""
 
+import copy
 import re
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from layouts import GRID, assert_same, on_ranks, spread
+from layouts import GRID, assert_same, on, on_ranks, spread
 
 import globaltensor as flow
 
@@ -189,3 +190,66 @@ def test_a_convolution_split_by_groups_gathers_nothing(name):
 def test_a_convolution_does_not_cut_through_a_group():
     operands = [(2, 4, 3), "S1,S1", (8, 2, 3), "S0,S0", (8,), "S0,S0"]
     assert compare(partial(F.conv1d, groups=2), operands, GRID) != []
+
+
+def through(module, call):
+    """Return a function that passes its operands to ``call``, after the module or a global copy."""
+    module = module.double()
+    ours = flow.to_global(copy.deepcopy(module), **on("B"))
+    return lambda *x: call(ours if getattr(x[0], "is_global", False) else module, *x)
+
+
+PADDING = torch.arange(4) > torch.tensor([[3], [1], [2]])
+FUTURE = torch.ones(4, 4, dtype=torch.bool).triu(1)
+# Options of the module, a call, and its operands. The batch of 3 is split unevenly.
+ATTENTIONS = {
+    "masks and dropout": (
+        {"dropout": 0.3, "batch_first": True},
+        lambda layer, x, padding, future: layer(x, x, x, padding, False, future, is_causal=True),
+        [(3, 4, 6), "S0", PADDING, "S0", FUTURE, "B"],
+    ),
+    "a causal hint": (
+        {"bias": False},
+        lambda layer, x, future: layer(x, x, x, None, False, future, is_causal=True),
+        [(4, 3, 6), "S1", FUTURE, "B"],
+    ),
+    "weights of each head": (
+        {"dropout": 0.3},
+        lambda layer, x, y, mask: layer(x, y, y, attn_mask=mask, average_attn_weights=False),
+        [(5, 3, 6), "S1", (4, 3, 6), "S1", torch.arange(120.0).double().sin().view(6, 5, 4), "B"],
+    ),
+    "other widths and extra keys": (
+        {"kdim": 5, "vdim": 2, "add_bias_kv": True, "add_zero_attn": True},
+        lambda layer, *x: layer(*x),
+        [(5, 3, 6), "S1", (4, 3, 5), "S1", (4, 3, 2), "S1", PADDING, "S0"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+@on_ranks(2)
+def test_multihead_attention_keeps_a_split_batch(name):
+    options, call, operands = ATTENTIONS[name]
+    torch.manual_seed(0)
+    assert compare(through(torch.nn.MultiheadAttention(6, 2, **options), call), operands) == []
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@on_ranks(2)
+def test_a_transformer_keeps_a_split_batch(is_training):
+    torch.manual_seed(0)
+    model = torch.nn.Transformer(6, 2, 1, 1, 4, batch_first=True).train(is_training)
+    function = through(
+        model, lambda model, x, y, padding: model(x, y, src_key_padding_mask=padding)
+    )
+    moved = compare(function, [(3, 4, 6), "S0", (3, 5, 6), "S0", PADDING, "S0"])
+    # Outside training, the encoder asks whether all of the padding is at the end.
+    assert [shape for _, shape in moved if all(shape)] == ([] if is_training else [PADDING.shape])
+
+
+@pytest.mark.parametrize("mask", [FUTURE[:1], FUTURE.long(), FUTURE.float()])
+@on_ranks(2)
+def test_a_mask_that_does_not_fit_is_refused_as_torch_does(mask):
+    layer = torch.nn.MultiheadAttention(6, 2)
+    function = through(layer, lambda layer, x, mask: layer(x, x, x, attn_mask=mask))
+    assert_same_error(function, [torch.ones(4, 3, 6).double(), "S1", mask, "B"])

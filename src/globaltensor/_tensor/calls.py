@@ -14,6 +14,7 @@ from globaltensor._tensor.backward import BACKWARD_FUNCTIONS, backward, register
 from globaltensor._tensor.bags import embedding_bag
 from globaltensor._tensor.contractions import einsum, tensordot
 from globaltensor._tensor.conversions import keep_layout_of_gradient, needs_grad, relayout
+from globaltensor._tensor.multihead import multi_head_attention
 from globaltensor._tensor.products import linear, matmul
 from globaltensor._tensor.reshaping import RESHAPING
 from globaltensor._tensor.view_chains import LONGEST_CHAIN, shortened
@@ -220,6 +221,7 @@ _ROUTES: dict[Any, Callable[..., Any]] = {
     torch.tensordot: tensordot,
     torch.nn.functional.embedding_bag: embedding_bag,
     torch.nn.functional.linear: linear,
+    torch.nn.functional.multi_head_attention_forward: multi_head_attention,
     torch.nn.functional.scaled_dot_product_attention: attention,
     pack_padded_sequence: _refuse_packing,
     torch.tensor_split: _tensor_split,

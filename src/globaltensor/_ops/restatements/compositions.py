@@ -67,3 +67,12 @@ def _cat_without_empty(op: Operator, tensors: Any, dim: int = 0) -> Any:
 def _joins_split_and_empty(tensors: Any) -> bool:
     kept = [x for x in tensors if x.shape != (0,)]
     return len(kept) < len(tensors) and any(is_split(x) or is_partial(x) for x in kept)
+
+
+@restates(
+    aten._nested_tensor_from_mask_left_aligned.default,
+    when=lambda call: call["t"].ndim == 3 and call["t"].size(2) > 0,
+)
+def _check_only_mask(op: Operator, batch: Any, mask: Any) -> Any:
+    """``nn.TransformerEncoder`` asks this. Of the batch, only the first two sizes are read."""
+    return op(batch.new_empty(*batch.shape[:2], 0), mask)
