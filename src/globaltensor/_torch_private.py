@@ -529,3 +529,5 @@ def redefine_custom_operator(op: CustomOperator, function: Callable[..., Any]) -
 
 # In this block, dispatch modes such as a FLOP counter see no operator.
 without_torch_dispatch = torch._C._DisableTorchDispatch
+# What `torch.nn.functional.grouped_mm` calls.
+grouped_mm = torch._grouped_mm

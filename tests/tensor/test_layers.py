@@ -18,7 +18,7 @@ def einsum(equation):
     return partial(torch.einsum, equation)
 
 
-def compare(function, operands, ranks=None):
+def compare(function, operands, ranks=None, **tolerances):
     """Check results and gradients, and return the transfers that are no sums of partial values.
 
     An operand is a shape, for random numbers that get a gradient, or a tensor. Its SBP follows it.
@@ -40,9 +40,11 @@ def compare(function, operands, ranks=None):
     expected = run(wholes)
     with flow.record() as graph:
         actual = run(ours)
-    assert_same(actual, expected)
+    assert_same(actual, expected, **tolerances)
     assert [x.stride() for x in actual] == [x.stride() for x in expected]
-    assert_same(*([x.grad for x in side if x.requires_grad] for side in (ours, wholes)))
+    assert_same(
+        *([x.grad for x in side if x.requires_grad] for side in (ours, wholes)), **tolerances
+    )
     return [
         (each.cause, each.source.shape)
         for each in graph.transfers
@@ -253,3 +255,41 @@ def test_a_mask_that_does_not_fit_is_refused_as_torch_does(mask):
     layer = torch.nn.MultiheadAttention(6, 2)
     function = through(layer, lambda layer, x, mask: layer(x, x, x, attn_mask=mask))
     assert_same_error(function, [torch.ones(4, 3, 6).double(), "S1", mask, "B"])
+
+
+# The second expert gets no token, and the third has tokens on both ranks.
+ENDS = torch.tensor([3, 3, 12], dtype=torch.int32)
+
+
+def experts(tokens, up, down, ends):
+    tokens, up, down = (x.float() for x in (tokens, up, down))
+    hidden = F.grouped_mm(tokens, up.mT, offs=ends).tanh()
+    return F.grouped_mm(hidden, down.mT, offs=ends).double()
+
+
+@pytest.mark.parametrize("sbps", ["B S1 S2", "B S0 S0", "S0 B B"])
+@on_ranks(2)
+def test_grouped_products_gather_nothing(sbps):
+    of_tokens, of_up, of_down = sbps.split()
+    operands = [(12, 4), of_tokens, (3, 12, 4), of_up, (3, 4, 12), of_down, ENDS, "B"]
+    assert compare(experts, operands, rtol=1e-4, atol=1e-4) == []
+
+
+@on_ranks(2)
+def test_split_tokens_go_to_split_experts_whose_gradient_is_not_sent():
+    shapes = (12, 4), (3, 12, 4), (3, 4, 12)
+    operands = [spread(torch.ones(shape, requires_grad=True), "S0") for shape in shapes]
+    ends = spread(ENDS, "B")
+    with flow.record() as graph:
+        (experts(*operands, ends) * operands[0]).sum().backward()
+    assert {len(each.source.shape) for each in graph.transfers} == {2}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [(torch.ones(12, 5), ENDS), (torch.ones(12, 4), ENDS[1:]), (torch.ones(12, 4), ENDS.long())],
+)
+@on_ranks(2)
+def test_an_invalid_grouped_product_gets_torchs_error(tokens, ends):
+    operands = [tokens, "S0", torch.ones(3, 4, 4), "B", ends, "B"]
+    assert_same_error(lambda x, w, ends: F.grouped_mm(x[:, :4], w, offs=ends), operands)

@@ -14,6 +14,7 @@ from globaltensor._tensor.backward import BACKWARD_FUNCTIONS, backward, register
 from globaltensor._tensor.bags import embedding_bag
 from globaltensor._tensor.contractions import einsum, tensordot
 from globaltensor._tensor.conversions import keep_layout_of_gradient, needs_grad, relayout
+from globaltensor._tensor.experts import with_split_experts
 from globaltensor._tensor.multihead import multi_head_attention
 from globaltensor._tensor.products import linear, matmul
 from globaltensor._tensor.reshaping import RESHAPING
@@ -21,6 +22,7 @@ from globaltensor._tensor.view_chains import LONGEST_CHAIN, shortened
 from globaltensor._torch_private import (
     SHALLOW_COPY_TEST,
     base_getter,
+    grouped_mm,
     in_transform,
     is_transformed,
     never_compiled,
@@ -223,6 +225,7 @@ _ROUTES: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.linear: linear,
     torch.nn.functional.multi_head_attention_forward: multi_head_attention,
     torch.nn.functional.scaled_dot_product_attention: attention,
+    grouped_mm: with_split_experts,
     pack_padded_sequence: _refuse_packing,
     torch.tensor_split: _tensor_split,
     torch.Tensor.tensor_split: _tensor_split,

@@ -4,6 +4,7 @@
 from globaltensor._ops.restatements import (
     cells,
     compositions,
+    experts,
     layers,
     losses,
     operands,
@@ -18,6 +19,7 @@ from globaltensor._ops.restatements import (
 __all__ = [
     "cells",
     "compositions",
+    "experts",
     "layers",
     "losses",
     "operands",
