@@ -57,7 +57,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stage", type=int, help=argparse.SUPPRESS)  # how ranks are started
     if (stage := parser.parse_args().stage) is not None:
-        return measure(stage)
+        measure(stage)
+        return
     launch = [
         sys.executable,
         "-m",
