@@ -17,13 +17,6 @@ from globaltensor.sbp import broadcast, split
 FEATURES, CAUSES, CODE, BATCH = 32, 4, 8, 64
 
 
-class ShardedLinear(nn.Linear):
-    def forward(self, x):
-        # In backward, each of these all-gathers becomes a reduce-scatter.
-        weight, bias = self.weight.to_global(sbp=broadcast), self.bias.to_global(sbp=broadcast)
-        return functional.linear(x, weight, bias)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=40, help="(default: 40)")
@@ -32,8 +25,8 @@ def main():
     everyone = flow.placement.all("cpu")
     is_first = flow.env.get_rank() == 0
     torch.manual_seed(0)
-    model = nn.Sequential(ShardedLinear(FEATURES, CODE), nn.Tanh(), ShardedLinear(CODE, FEATURES))
-    model.to_global(everyone, broadcast).to_global(sbp=split(0))
+    model = nn.Sequential(nn.Linear(FEATURES, CODE), nn.Tanh(), nn.Linear(CODE, FEATURES))
+    flow.shard(model.to_global(everyone, broadcast), units="*")  # each layer is gathered by itself
     optimizer = flow.optim.Adam(model.parameters(), lr=0.03)
     mixing = flow.randn(CAUSES, FEATURES, placement=everyone, sbp=broadcast) / CAUSES
 

@@ -103,7 +103,8 @@ def assert_weights_are_stored_once(output):
     whole = 4 * (32 * 8 + 8 + 8 * 32 + 32)
     gathered = (RANKS - 1) * whole
     assert str([whole // RANKS] * RANKS) in output
-    assert str({"input": 0, "weight": gathered, "input_grad": 0, "weight_grad": gathered}) in output
+    weights = gathered + (RANKS - 1) * 4 * 8 * 32  # backward needs only the second matrix again
+    assert str({"input": 0, "weight": weights, "input_grad": 0, "weight_grad": gathered}) in output
 
 
 def assert_resumes(output, checkpoint, unbroken):
