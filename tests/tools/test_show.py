@@ -157,7 +157,7 @@ def test_views_show_their_current_values():
         x.mul_(2)
         return flow.show(view)
 
-    assert pieces_in(flow.simulate(program)[0])[1] == ["0-4j", "0-6j"]
+    assert pieces_in(flow.simulate(program)[0]) == {0: ["0-4j"], 1: ["0-6j"]}
 
 
 def test_a_name_stays_text():

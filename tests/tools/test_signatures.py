@@ -19,7 +19,7 @@ import globaltensor as flow
             F.linear,
             "linear(input=<3x4x6>, weight=<5x6>)\n  S0, B -> S0\n  S1, B -> S1\n  S2, S1 -> P",
         ),
-        (torch.index_put, "index_put has no rule"),
+        (torch.trace, "trace has no rule"),
         (F.interpolate, "interpolate is made of other operators"),
         (torch.Tensor.transpose_, "transpose(self="),
         (torch.rand_like, "rand_like is random"),

@@ -78,9 +78,9 @@ def counting():
         carried.append(sum(send.data.nbytes * len(send.receivers) for send in sends))
         transfer(intent, members, device, sends, receives)
 
-    def counted_share(intent, note):
+    def counted_share(*arguments):
         carried.append(0)
-        return share(intent, note)
+        return share(*arguments)
 
     world.transfer, world.share = counted_transfer, counted_share
     try:
@@ -113,8 +113,8 @@ def test_kinds_and_bytes_are_those_of_the_oneflow_paper(source, target, within, 
     three, four = flow.placement("cpu", [0, 1, 2]), flow.placement("cpu", [3, 4, 5, 6])
 
     def program():
-        x = ones(12, 12, placement=three, sbp=source)
-        x.to_global(three, target), x.to_global(four, target)
+        for placement in three, four:
+            ones(12, 12, placement=three, sbp=source).to_global(placement, target)
 
     transfers = recorded(program, 7).transfers
     expected = [(kind, round(times * 576)) for kind, times in filter(None, [within, between])]
@@ -239,8 +239,8 @@ def test_a_weight_stays_one_through_views_casts_and_conversions():
 @pytest.mark.parametrize(("make_x", "role"), [(parameter, "weight"), (ones, "input")])
 def test_a_saved_tensor_keeps_its_role_in_backward(make_x, role):
     def make():
-        x = make_x(4, sbp=P).requires_grad_()
-        return lambda: x.sin()
+        x = make_x(2, 4, sbp=S1).requires_grad_()
+        return lambda: F.glu(x)
 
     phases = [(each.phase, each.role) for each in trained(make).transfers]
     assert phases == [("forward", role), ("backward", role)]
@@ -272,7 +272,7 @@ def test_the_sum_of_a_tied_weights_gradients_is_the_weights():
         return lambda: rows @ w + (whole @ w).to_global(sbp=S0, grad_sbp=B)
 
     transfers = [(each.cause, each.role) for each in trained(make).transfers]
-    assert transfers == [("to_global", "input_grad"), ("add", "weight_grad")]
+    assert transfers == [("to_global", "input_grad"), (".grad", "weight_grad")]
 
 
 def test_the_cast_of_a_weights_gradient_is_the_weights():
@@ -280,7 +280,7 @@ def test_the_cast_of_a_weights_gradient_is_the_weights():
         w, x = parameter(4, sbp=B, dtype=torch.bfloat16), ones(6, 4, sbp=S0)
         return lambda: x * w
 
-    assert roles(trained(make)) == {"weight_grad": 32}
+    assert roles(trained(make)) == {"weight_grad": 16}
 
 
 def test_one_gradient_may_serve_a_weight_and_an_input():
@@ -332,8 +332,9 @@ def test_local_data_that_a_checkpointed_layer_converts_again_is_an_input():
 def test_transfers_say_who_asked():
     def program():
         w = parameter(4, sbp=B)
-        x = (w * ones(4, 4, sbp=S0)).sum()
-        x.item(), str(x), x.to_global(sbp=B), x.detach().relu(), x.backward()
+        for use in flow.Tensor.item, str, lambda x: x.to_global(sbp=B), torch.relu:
+            use(x := (w * ones(4, 4, sbp=S0)).sum())
+        x.backward()
 
     assert [(each.cause, each.explicit) for each in recorded(program).transfers] == [
         *[("item", True), ("print", True), ("to_global", True)],
@@ -470,13 +471,14 @@ def test_the_graph_itself_has_the_parts_of_a_restated_operator():
 def test_dot_routes_edges_through_transfers():
     def program():
         x = ones(4, sbp=P)
-        x.relu() + x.neg().to_global(sbp=B)
+        negative = x.neg()
+        x.relu() + negative.to_global(sbp=B)
 
     dot = recorded(program).to_dot()
     labels = dict(re.findall(r'^  (\w+) \[label="([\w-]+)', dot, re.M)) | {"tensor0": "x"}
     edges = [f"{labels[a]} {labels[b]}" for a, b in re.findall(r"^  (\w+) -> (\w+)", dot, re.M)]
     assert edges == [
-        *["x all-reduce", "all-reduce relu", "x neg", "neg all-reduce"],
+        *["x neg", "x all-reduce", "all-reduce relu", "neg all-reduce"],
         *["relu add", "all-reduce add"],
     ]
 

@@ -8,9 +8,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import globaltensor as flow
-from globaltensor._state.state import Cause
-from globaltensor._tensor.conversions import relayout
-from globaltensor._values.layout import replicated
 
 S0, S1, B = flow.sbp.split(0), flow.sbp.split(1), flow.sbp.broadcast
 BOTH = flow.placement("cpu", [0, 1])
@@ -171,13 +168,14 @@ def test_a_module_is_blamed_for_repeating_another():
 def test_gathering_again_to_save_memory_is_no_repeat():
     def program():
         weight = nn.Parameter(eye())
+        sharded = flow.shard(flow.to_global(nn.Linear(4, 4, bias=False), BOTH, flow.sbp.broadcast))
         for _ in range(2):
-            relayout(weight, replicated(BOTH), Cause("shard"))
+            sharded(eye())
         layer = Calling(lambda x: gather(x).sin())
         checkpoint(layer, weight, use_reentrant=False).sum().backward()
 
     graph = recorded(program)
-    assert [x.kind for x in graph.transfers] == ["all-gather"] * 4
+    assert [x.kind for x in graph.transfers].count("all-gather") == 4
     assert graph.warnings() == []
 
 

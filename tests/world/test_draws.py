@@ -1,4 +1,4 @@
-"""A draw waits for rank 0 alone, and a mistake in one is still a clear error, on both backends."""
+"""A draw waits for no other stage, and a mistake in one is a clear error, on both backends."""
 
 import os
 import re
@@ -93,7 +93,8 @@ def test_checkpointing_draws_the_same_again(run):
 
 
 def draw(size=2):
-    return flow.rand(size, **on("B")).to_local().tolist()
+    """The placement has one rank, as those of a placement would wait for each other."""
+    return flow.rand(size, **on("B", [flow.env.get_world_size() - 1])).to_local().tolist()
 
 
 def gather():
@@ -137,7 +138,8 @@ def make_each_mistake_and_draw_again():
         with pytest.raises(OutOfStepError) as caught:
             mistake()
         torch.manual_seed(seed + 10 * rank())
-        assert draw() == torch.rand(2, generator=torch.Generator().manual_seed(seed)).tolist()
+        expected = torch.rand(2, generator=torch.Generator().manual_seed(seed))
+        assert draw() == expected.tolist() * rank()
         outcomes.append(caught.value)
     return outcomes
 
@@ -234,8 +236,9 @@ def draw_much_before_rank_1_begins(flag):
 
 
 def test_rank_0_does_not_exit_before_its_notes_have_arrived(tmp_path):
-    first, second = results(processes(partial(draw_much_before_rank_1_begins, tmp_path / "flag")))
-    assert first == second
+    _, drawn = results(processes(partial(draw_much_before_rank_1_begins, tmp_path / "flag")))
+    torch.manual_seed(0)
+    assert drawn == [torch.rand(2).tolist() for _ in range(100)]
 
 
 def draw_until_ctrl_c():

@@ -104,8 +104,8 @@ def convert_among_all():
     counts, make_group = Counter(), torch.distributed.ProcessGroupGloo
     rendezvous.dist.ProcessGroupGloo = lambda *args: Counted(make_group(*args), counts)
     terms = torch.arange(16 * 32 * 16).view(16, 32, 16)
-    x = flow.tensor(terms[flow.env.get_rank()]).to_global(flow.placement.all("cpu"), P)
     for sbp in S(0), S(1), B:
+        x = flow.tensor(terms[flow.env.get_rank()]).to_global(flow.placement.all("cpu"), P)
         assert x.to_global(sbp=sbp).tolist() == terms.sum(0).tolist()
     return counts["allreduce among 16"], counts["allgather among 16"], counts["alltoall among 16"]
 

@@ -25,6 +25,8 @@ from globaltensor._values.placement import Placement
 from globaltensor._values.spec import Spec, spec_of
 
 _WEIGHT_KEEPERS = ("_to_copy", "clone")
+# Each slice of a slice that stays split keeps a copy alive. After so many, the next one is B.
+_MOST_RECUTS = 4
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
@@ -183,6 +185,8 @@ def _on_pieces(
     returned = [targets.get(id(output)) for output in arguments.tensors_in([result])]
     signatures = [all_broadcast(call), *(rule.signatures(call) if rule else ())]
     signatures = [each for each in signatures if _writes_in_place(each, returned)]
+    if rule and rule.window and inputs[0].recuts >= _MOST_RECUTS:
+        signatures = [each for each in signatures if not each.most_pieces]
     if by_autograd:
         signatures = gradients.signatures_in_backward(rule, call, signatures, inputs)
     choice = _chosen(step, signatures, by_autograd)
@@ -191,6 +195,8 @@ def _on_pieces(
     produced = _layouts(placement, [signature.outputs for signature in choice])
     is_view = declared.is_view or declared.name in _UNDECLARED_VIEWS
     is_weight = inputs[0].is_weight and (is_view or declared.name in _WEIGHT_KEEPERS)
+    is_recut = any(signature.most_pieces for signature in choice)
+    recuts = inputs[0].recuts + is_recut if is_view else 0
     on_host = set(map(id, results_on_host(op, result, placement.type)))
     outputs: list[Spec] = []
 
@@ -204,11 +210,10 @@ def _on_pieces(
             return Written(next(at for at, argument in given if argument is value))
         is_due = gradients.is_due(layout, rule, inputs, layouts)
         like = value if is_view else value.resolve_conj()
-        outputs.append(spec_of(like, layout, is_weight, is_due))
+        outputs.append(spec_of(like, layout, is_weight, is_due, recuts))
         return outputs[-1]
 
     window, kernel = None, rule.kernel if rule else None
-    is_recut = any(signature.most_pieces for signature in choice)
     if rule and rule.window and (is_recut or layouts[0] != inputs[0].layout):
         window, kernel = rule.window(call)
     elif is_recut:

@@ -1,7 +1,7 @@
 """Random numbers that do not depend on the layout: all ranks draw what rank 0 would draw alone."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,7 +35,7 @@ def reads_only_shape(op: Operator) -> bool:
 
 @contextmanager
 def drawing_alike(
-    intent: Intent, device: torch.device, generator: torch.Generator | None
+    intent: Intent, ranks: Sequence[int], device: torch.device, generator: torch.Generator | None
 ) -> Iterator[int]:
     """Give the generator the state that it has on rank 0, and yield a fingerprint of that state.
 
@@ -45,6 +45,9 @@ def drawing_alike(
         yield 0
         return
     world, generator = current_world(), generator or _default_generator(device)
+    # Those who hold the result learn of a mistake at once.
+    if world.rank in ranks and len(ranks) > 1:
+        world.share(intent, None, tuple(sorted(ranks)))
     first = world.announce(intent, b"" if world.rank else _state_of(generator))
     own = _state_of(generator)
     if own != first:

@@ -20,6 +20,7 @@ from globaltensor._torch_private import applying_lazy_bits, schema
 from globaltensor._values import arguments
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, replicated
+from globaltensor._values.placement import members
 from globaltensor._values.spec import Spec, spec_of
 from globaltensor._world.copy import copy
 from globaltensor._world.current import current_world
@@ -40,7 +41,7 @@ def bind_to_wholes(cls: type[Wrapper], step: Step) -> Closure:
         if isinstance(named := kwargs.get("device"), torch.device) and named.type == device.type:
             kwargs["device"] = device  # each rank has its own
         intent = Intent(step.cause.name, "(random numbers)", fingerprint)
-        drawing = drawing_alike(intent, device, kwargs.get("generator"))
+        drawing = drawing_alike(intent, members(step.placement), device, kwargs.get("generator"))
         with drawing if step.draws else nullcontext(0) as seed:
             result = step.op(*args, **kwargs)
         numbered = count(fingerprints.combine(fingerprint, seed))

@@ -27,6 +27,9 @@ def signatures_in_backward(
     due = [at for at, spec in enumerate(inputs) if spec.is_due]
     if due and (rule in products.RULES or _grows(call, due)):
         return [each for each in signatures if all(each.inputs[at] != partial_sum for at in due)]
+    terms = [at for at, spec in enumerate(inputs) if spec.layout.partial_axes]
+    if terms and _grows(call, terms):  # a small sum must not turn a large operand into terms
+        return [each for each in signatures if each.inputs.count(partial_sum) <= len(terms)]
     is_cast = call.op is torch.ops.aten._to_copy.default
     if is_cast and not due and all(x.dtype.is_floating_point for x in call.inputs + call.outputs):
         return [*signatures, Signature((partial_sum,), (partial_sum,))]

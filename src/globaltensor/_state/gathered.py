@@ -1,13 +1,11 @@
 """The whole of a sharded weight, whose memory can be given up between forward and backward."""
 
-import torch
-
 from globaltensor._boxing.cells import own_slice
 from globaltensor._boxing.groups import group_of
 from globaltensor._state.state import Cause, Mirror, State
 from globaltensor._torch_private import swap_memory
 from globaltensor._values.layout import Layout
-from globaltensor._world.buffers import allocate
+from globaltensor._world.buffers import allocate, have_same_bits
 from globaltensor._world.interface import Intent
 
 SHARD = Cause("shard")
@@ -35,7 +33,7 @@ class Gathered(Mirror):
             return
         own = own_slice(layout, stored, self.spec.shape, world.rank)
         is_true = not source.root().is_shared or not source.piece.numel()
-        is_true = is_true or (own is not None and torch.equal(self.piece[own], source.piece))
+        is_true = is_true or (own is not None and have_same_bits(self.piece[own], source.piece))
         intent = Intent(SHARD.name, "of a weight that is kept", source.fingerprint())
         if not all(world.share(intent, is_true, group_of(stored, layout, world.rank).members)):
             self._writes_seen = -1

@@ -16,6 +16,7 @@ from globaltensor._values.box import Shape
 from globaltensor._values.layout import Layout
 from globaltensor._values.sbp import partial_sum
 from globaltensor._values.spec import Spec
+from globaltensor._world.buffers import have_same_bits
 
 # Terms that a local tensor can write are watched through a copy. Larger ones are summed again.
 _MOST_BYTES_WATCHED = 4 << 20
@@ -110,7 +111,7 @@ class Totals:
         memory, snapshot = self._memory, self._snapshot
         if not self._is_shared or memory.is_meta:
             return
-        if snapshot is None or not torch.equal(snapshot, memory):
+        if snapshot is None or not have_same_bits(snapshot, memory):
             self._snapshot = None if snapshot is None else memory.clone()
             for entries in self._entries.values():
                 for entry in entries.values():

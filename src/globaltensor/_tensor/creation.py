@@ -61,9 +61,9 @@ def made_whole(
     device = piece_device(layout.placement.type, world)
     shared = {key: value for key, value in options.items() if key not in ("generator", "device")}
     intent = Intent(name, f"with {list(args)} {shared or ''}".rstrip() if draws else "")
-    generator = drawing_alike(intent, device, options.get("generator")) if draws else nullcontext(0)
+    drawing = drawing_alike(intent, layout.ranks, device, options.get("generator"))
     with without_torch_function():
-        with generator as seed:
+        with drawing if draws else nullcontext(0) as seed:
             made = make(*args, **{**options, "device": device})
         whole = made.detach()
         check_split_dims(layout, whole.shape)

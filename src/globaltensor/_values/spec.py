@@ -27,6 +27,8 @@ class Spec:
     is_weight: bool
     # Whether this is a partial sum that backward should sum soon. See `_rules.gradients`.
     is_due: bool
+    # For a view, how many slices on the way from its base were cut anew. Each is a further mirror.
+    recuts: int
     # The stride and the offset, or None for both if they are those of a new tensor.
     unusual_geometry: tuple[Shape, int] | tuple[None, None] = field(init=False)
 
@@ -85,12 +87,16 @@ def check_dense(tensor: torch.Tensor) -> None:
 
 
 def spec_of(
-    whole: torch.Tensor, layout: Layout, is_weight: bool = False, is_due: bool = False
+    whole: torch.Tensor,
+    layout: Layout,
+    is_weight: bool = False,
+    is_due: bool = False,
+    recuts: int = 0,
 ) -> Spec:
     """Return the spec of a tensor that is like ``whole``, under ``layout``."""
     check_dense(whole)
     geometry = whole.stride(), whole.storage_offset(), whole.is_conj(), whole.is_neg()
-    return _interned(layout, tuple(whole.shape), whole.dtype, *geometry, is_weight, is_due)
+    return _interned(layout, tuple(whole.shape), whole.dtype, *geometry, is_weight, is_due, recuts)
 
 
 @lru_cache(maxsize=4096)

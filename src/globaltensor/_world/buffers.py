@@ -24,6 +24,12 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, ())
 
 
+def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Unlike ``torch.equal``, this takes every dtype, and NaN."""
+    flat = (x.new_empty(x.shape).copy_(x).view(-1).view(torch.uint8) for x in (first, second))
+    return torch.equal(*flat)
+
+
 class StandIns:
     """Gives a backend contiguous tensors on its own device, for tensors of any kind."""
 

@@ -454,11 +454,11 @@ add_docstr(
         >>> import globaltensor as flow
         >>> x = flow.ones(4, 4, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.split(0))
         >>> with flow.record() as graph:
-        ...     y = x.to_global(sbp=flow.sbp.split(1)).softmax(1)
+        ...     y = x.to_global(sbp=flow.sbp.split(1)).sort(1)
         >>> for transfer in graph.transfers:
         ...     print(transfer.explicit, transfer)
         True all-to-all of input float32[4, 4], S0 -> S1, for to_global: 32 bytes
-        False all-gather of input float32[4, 4], S1 -> B, for _softmax: 64 bytes
+        False all-gather of input float32[4, 4], S1 -> B, for sort: 64 bytes
     """,
 )
 

@@ -50,10 +50,8 @@ def _multiplies_narrow_partials(call: Named) -> bool:
 
 @restates(*_WITH_ADDEND, when=_multiplies_narrow_partials)
 def _sum_then_multiply(op: Operator, *tensors: Any, **factors: Any) -> Any:
-    """The rule would sum each operand by itself, and Muon gives one tensor for all three."""
-    distinct = {id(x): x for x in tensors}
-    summed = {key: summed_up(x, op) if is_partial(x) else x for key, x in distinct.items()}
-    return op(*(summed[id(x)] for x in tensors), **factors)
+    """Summed as they are, the operands reach torch's own kernel, which rounds once."""
+    return op(*(summed_up(x, op) if is_partial(x) else x for x in tensors), **factors)
 
 
 def _adds_to_partial_product(call: Named) -> bool:

@@ -45,7 +45,7 @@ RULES = [
         examples=[(X, X, 1, torch.float32), (X, X, 0, torch.float32)],
     ),
     Rule(
-        [aten._safe_softmax, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.glu],
+        [aten._safe_softmax, aten.cumprod, aten.logcumsumexp, aten.glu],
         along_dim,
         examples=ALONG_DIM,
     ),
