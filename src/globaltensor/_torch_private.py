@@ -227,9 +227,9 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def below_user_call() -> bool:
-    """A call from Python has been through ``__torch_function__``, which turns itself off."""
-    return not torch._C._is_torch_function_enabled()
+def is_called_by_autograd() -> bool:
+    """A call by the user's code has been through ``__torch_function__``, which turns itself off."""
+    return torch._C._current_graph_task_id() != -1 and torch._C._is_torch_function_enabled()
 
 
 def base_of(view: torch.Tensor) -> torch.Tensor | None:

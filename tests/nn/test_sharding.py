@@ -194,6 +194,71 @@ def test_forward_may_write_its_weights_and_hand_them_out():
     assert_same(list(ours.parameters()), list(plain.parameters()))
 
 
+def with_other_data(layer, x):
+    for parameter in layer.parameters():
+        parameter.data = parameter.data * 2
+    return layer(x)
+
+
+def frozen_for_a_call(layer, x):
+    y = layer.requires_grad_(False)(x)
+    return y + layer.requires_grad_(True).bias
+
+
+def with_a_hook(layer, x):
+    layer.weight.register_hook(lambda grad: grad * 2)
+    return layer(x)
+
+
+class Meddling(nn.Module):
+    def __init__(self, meddle):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.meddle = nn.Linear(2, 2), meddle
+
+    def forward(self, x):
+        return self.meddle(self.layer, x).square().sum()
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        *(with_other_data, frozen_for_a_call, with_a_hook),
+        lambda layer, x: torch.func.functional_call(layer, {"weight": layer.weight * 2}, x),
+        lambda layer, x: torch.func.grad(lambda x: layer(x).sin().sum())(x),
+    ],
+)
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_forward_may_change_the_parameters_of_a_layer(stage, meddle):
+    model = flow.shard(made_global(Meddling(meddle)), units="layer", stage=stage)
+    unit = flow.shard(made_global(Meddling(meddle)), stage=stage)
+    expected = train(Meddling(meddle), torch.ones(4, 2))
+    assert_same(
+        [train(each, spread(torch.ones(4, 2), "S0")) for each in (model, unit)], [expected] * 2
+    )
+
+
+@on_ranks(2)
+def test_a_gathered_weight_whose_parameter_has_other_data_is_refused():
+    def meddle(layer, x):
+        return with_other_data(layer, x) @ layer.weight
+
+    with pytest.raises(RuntimeError, match="has since got other data"):
+        flow.shard(made_global(Meddling(meddle)))(spread(torch.ones(4, 2), "S0"))
+
+
+@pytest.mark.parametrize("is_in_buffer", [False, True])
+@on_ranks(2)
+def test_a_gradient_that_the_user_holds_follows_through_no_sync(is_in_buffer):
+    weight, held = spread(torch.ones(2, requires_grad=True), "B"), spread(torch.zeros(2), "B")
+    weight.grad = held.view(2) if is_in_buffer else held
+    for block in flow.no_sync(), contextlib.nullcontext():
+        with block:
+            (spread(torch.ones(4, 2), "S0") * weight).sum().backward()
+    assert (held.tolist(), sbp_of(held)) == ([8, 8], "B")
+
+
 @on_ranks(2)
 def test_a_step_between_forward_and_backward_raises_as_in_torch():
     model = flow.shard(made_global(Net()))

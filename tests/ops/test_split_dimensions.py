@@ -56,7 +56,7 @@ ALONG_COLUMNS = {
     "a shift": lambda x: x[:, 1:] - x[:, :-1],
     "split": lambda x: x.split([1, 0, 202], 1),
     "cat": lambda x: torch.cat([x[:, :1], x, x[:, :0]], -1),
-    "pad": lambda x: F.pad(x, [2, 1, 0, 0], value=3),
+    "pad": lambda x: F.pad(x, [2, 1, 1, 0], value=3),
 }
 
 
@@ -103,7 +103,7 @@ def test_rows_with_infinities_and_nan(dtype):
         [1, nan, 3, nan],
         [-9e3, 0, 9e3, 1],
     ]
-    whole = torch.tensor(rows, dtype=dtype)
+    whole = torch.tensor(rows, dtype=dtype).repeat_interleave(4, 1)
     functions = (
         torch.softmax,
         torch.log_softmax,
@@ -130,6 +130,27 @@ def test_an_index_that_no_rank_holds_raises_on_each_and_writes_nothing(function,
     with pytest.raises(error, match="out of bounds"):
         function(x, spread(torch.tensor([203]), "B"))
     assert_same(x, torch.ones(SHAPE))
+
+
+@pytest.mark.parametrize(
+    "function", [torch.softmax, torch.log_softmax, lambda x, n: F.pad(x, [n] * 4)]
+)
+@on_ranks(2)
+def test_results_have_the_strides_of_torch(function):
+    whole = torch.ones(2, 12, 12, 12)
+    ours, theirs = (x.permute(0, 3, 1, 2) for x in (spread(whole, "S1"), whole))
+    assert (sbp_of(y := function(ours, 2)), y.stride()) == ("S2", function(theirs, 2).stride())
+
+
+@pytest.mark.parametrize("rows", [slice(4), torch.arange(4)])
+@on_ranks(2)
+def test_a_few_rows_of_a_whole_table_send_only_their_own_gradient(rows):
+    table = spread(torch.ones(64, 2, requires_grad=True), "B")
+    batch = spread(torch.ones(4, 2), "S0")
+    rows = spread(rows, "S0") if torch.is_tensor(rows) else rows
+    with traffic() as sent:
+        (table[rows] * batch).sum().backward()
+    assert max(math.prod(shape) for _, shape, _ in sent) == batch.numel()
 
 
 @on_ranks(2)

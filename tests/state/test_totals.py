@@ -113,6 +113,17 @@ def test_a_total_may_be_added_to_its_own_transpose():
     assert_same(total.t().add_(x), square.t() + square)
 
 
+@on_ranks(4)
+def test_ranks_with_empty_pieces_or_none_know_of_the_same_totals():
+    x, rows = spread(WHOLE[:3], "P")[:, :4], spread(WHOLE[:3, :4], "S0")
+    x.relu(), torch.maximum(x, rows)
+    assert_same(x.tanh().sum(), WHOLE[:3, :4].tanh().sum())
+    local = torch.ones(2, 2)
+    matrix, row = (flow.to_global(each, **on("P", [0, 1, 2])) for each in (local, local[0]))
+    matrix.tolist(), row.mul_(2)
+    assert matrix.tolist() == [[6, 6], [3, 3]]
+
+
 @on_ranks(2)
 def test_terms_too_large_to_watch_are_summed_again(monkeypatch):
     monkeypatch.setattr("globaltensor._state.totals._MOST_BYTES_WATCHED", 4)
@@ -139,6 +150,19 @@ def test_gradients_that_meet_are_summed_once_and_before_the_next_weight():
         found = gradients(spread)
     assert [shape for kind, shape, _ in sent if shape and kind != "B->B"] == [(4, 6)]
     assert_same(found, gradients(lambda x, sbp: x.clone()), rtol=1e-3, atol=1e-3)
+
+
+@on_ranks(2)
+def test_under_autocast_split_layers_share_one_narrow_sum_and_see_a_write():
+    weights = [nn.Parameter(spread(torch.ones(4, 6), "S0")) for _ in range(3)]
+    x = spread(torch.ones(1, 2, 6, requires_grad=True), "B").relu() * 1
+    with flow.record() as graph, torch.autocast("cpu"):
+        sum(F.linear(x, weight) for weight in weights).sum().backward()
+        later = F.linear(x.mul_(2), weights[0])
+    assert [(t.source.dtype, t.source.shape) for t in graph.transfers] == [
+        (torch.bfloat16, (1, 2, 6))
+    ]
+    assert_same(later, torch.full((1, 2, 4), 12, dtype=torch.bfloat16))
 
 
 @on_ranks(2)

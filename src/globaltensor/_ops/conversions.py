@@ -72,7 +72,7 @@ def _convert(op: Operator, fingerprint: int, tensor: Any, layout: Layout, cause:
 
 @memory_operator(_MIRROR)
 def _mirror(op: Operator, fingerprint: int, weight: Any, layout: Layout, cause: Cause) -> Any:
-    return wrap_alias(weight, weight._state.view_of(Gathered(weight._state, layout)))
+    return wrap_alias(weight, weight._state.view_of(Gathered(weight._state, layout, cause)))
 
 
 @memory_operator(_HAND_OUT)

@@ -18,9 +18,9 @@ from globaltensor._state.wrapper import Wrapper, refuse_foreign, refuse_local_gr
 from globaltensor._torch_private import (
     Operator,
     applying_lazy_bits,
-    below_user_call,
     counts_own_writes,
     in_backward,
+    is_called_by_autograd,
     is_traced,
     never_compiled,
     without_torch_function,
@@ -80,7 +80,8 @@ def dispatch(
             "itself, and not through make_fx, torch.func.linearize or torch.jit.trace."
         )
     world = current_world()
-    key: list[Any] = [id(op), world.size, _default_dtype(), in_backward() and not below_user_call()]
+    by_autograd = is_called_by_autograd()
+    key: list[Any] = [id(op), world.size, _default_dtype(), by_autograd]
     states: list[Any] = []
     varying: list[int] = []
     with without_torch_function():
@@ -88,7 +89,7 @@ def dispatch(
         if kwargs := kwargs or {}:
             key += kwargs
             _scan(cls, op, world, kwargs.values(), key, states, varying)
-        cached = _cache.get(tuple(key)) or _decide(op, args, kwargs, world, key)
+        cached = _cache.get(tuple(key)) or _decide(op, args, kwargs, world, by_autograd, key)
         if (closure := cached.closures.get(world.rank)) is None:
             closure = cached.closures[world.rank] = _bind(cls, cached.step, world.rank)
         for observer in world.observers:
@@ -154,10 +155,15 @@ def _ignores_floats(op: Operator) -> bool:
 
 
 def _decide(
-    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], world: World, key: list[Any]
+    op: Operator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    world: World,
+    by_autograd: bool,
+    key: list[Any],
 ) -> _Cached:
     with applying_lazy_bits():
-        step = decide(op, args, kwargs, world.size, by_autograd=key[3])
+        step = decide(op, args, kwargs, world.size, by_autograd)
     constants = [each for each in key[4:] if not isinstance(each, Spec)]
     cached = _Cached(step, fingerprints.of_text(f"{op} {constants}"), {})
     # A float that the key leaves out may be the reason why the result is unknown.

@@ -88,10 +88,11 @@ def repeating(call: Call) -> str:
 def padding(call: Call) -> str:
     """``pad`` has two numbers for each of the last dimensions.
 
-    >>> padding(example_call(aten.constant_pad_nd, like(4, 6), [1, 2]))
-    '..._->..._'
+    >>> padding(example_call(aten.constant_pad_nd, like(3, 4, 6), [0, 0, 1, 2]))
+    'a_c->a_c'
     """
-    term = "..." + WHOLE * (len(call["pad"]) // 2)
+    padded = {call.ndim - 1 - at // 2 for at, length in enumerate(call["pad"]) if length}
+    term = letters(call.ndim, padded)
     return f"{term}->{term}"
 
 

@@ -17,13 +17,15 @@ from globaltensor._rules.rule import Rule
 from globaltensor._rules.tables import indexing, products
 from globaltensor._torch_private import schema
 from globaltensor._values.layout import Layout
-from globaltensor._values.sbp import Sbp, partial_sum, split_dim
+from globaltensor._values.sbp import Sbp, broadcast, partial_sum, split_dim
 from globaltensor._values.spec import Spec
 
 
 def signatures_in_backward(
     rule: Rule | None, call: Call, signatures: list[Signature], inputs: Sequence[Spec]
 ) -> list[Signature]:
+    if call.op is torch.ops.aten.new_zeros.default:
+        return [_split_only_alike(each, call) for each in signatures]
     due = [at for at, spec in enumerate(inputs) if spec.is_due]
     if due and (rule in products.RULES or _grows(call, due)):
         return [each for each in signatures if all(each.inputs[at] != partial_sum for at in due)]
@@ -34,6 +36,13 @@ def signatures_in_backward(
     if is_cast and not due and all(x.dtype.is_floating_point for x in call.inputs + call.outputs):
         return [*signatures, Signature((partial_sum,), (partial_sum,))]
     return signatures
+
+
+def _split_only_alike(signature: Signature, call: Call) -> Signature:
+    """The zeros into which backward scatters a gradient may have other dimensions than it has."""
+    dim = split_dim(signature.outputs[0])
+    is_alike = dim is None or call.inputs[0].shape[dim] == call.outputs[0].shape[dim]
+    return signature if is_alike else signature._replace(outputs=(broadcast,))
 
 
 def _grows(call: Call, operands: Sequence[int]) -> bool:

@@ -79,7 +79,7 @@ class Rule:
         return self.reads_values and self.equation == POINTWISE.equation
 
 
-class ThriftyRule(Rule):
+class LinearIfSmallerRule(Rule):
     """For a linear operator whose result may be larger than its operand, and so dearer to sum."""
 
     def signatures(self, call: Call) -> list[Signature]:

@@ -1,10 +1,11 @@
 """The whole of a sharded weight, whose memory can be given up between forward and backward."""
 
+from collections.abc import Callable
+
 from globaltensor._boxing.cells import own_slice
 from globaltensor._boxing.groups import group_of
-from globaltensor._state.state import Cause, Mirror, State
+from globaltensor._state.state import Cause, Mirror
 from globaltensor._torch_private import swap_memory
-from globaltensor._values.layout import Layout
 from globaltensor._world.buffers import allocate, have_same_bits
 from globaltensor._world.interface import Intent
 
@@ -15,9 +16,8 @@ class Gathered(Mirror):
     """Autograd keeps views of it. They stay valid, as they share the storage that is emptied."""
 
     refreshed_for = SHARD
-
-    def __init__(self, source: State, layout: Layout) -> None:
-        super().__init__(source, layout, SHARD)
+    # While forward uses it, whether the parameter is still what it was when this was gathered.
+    is_current: Callable[[], bool] | None = None
 
     def release(self) -> None:
         """Gather again at the next read. Every rank must, also one that has to keep the memory."""
@@ -39,6 +39,12 @@ class Gathered(Mirror):
             self._writes_seen = -1
 
     def refresh(self) -> None:
+        if self.is_current and not self.is_current():
+            raise RuntimeError(
+                "This weight was gathered by shard, but its parameter has since got other data or "
+                "another requires_grad. Make that change before the sharded module is called, or "
+                "use the weight only by calling its layer, which gathers it anew."
+            )
         if (piece := self.piece).untyped_storage().nbytes() < piece.nbytes:
             swap_memory(piece, allocate(piece.shape, piece.dtype, piece.device))
         super().refresh()

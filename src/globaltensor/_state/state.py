@@ -123,10 +123,12 @@ class State:
         index = own_slice(spec.layout, layout, spec.shape, self.world.rank)
         if index is None:
             piece = self._convert(piece, spec, layout, cause)
+        else:
+            self._announce(spec, layout, cause)
+            piece = piece[index]
+        if spec is self.spec:
             self.note_total(Total(layout, piece))
-            return piece
-        self._announce(spec, layout, cause)
-        return piece[index]
+        return piece
 
     def copy_as(self, layout: Layout, cause: Cause, window: Box | None = None) -> torch.Tensor:
         """Return the piece under ``layout``, in new contiguous memory."""
@@ -182,9 +184,9 @@ class State:
         else:
             root = self.base or self
             root._fingerprint = fingerprint
+            root.totals = None  # a twin's are watched, as a local tensor shares its memory
             for written in root.twins or (root,):
                 written.writes += 1
-                written.totals = None
 
     def _nearest(self, target: Layout, cause: Cause) -> tuple[torch.Tensor, Spec]:
         """Return the piece and the spec from which to reach ``target``: a total's, or these."""

@@ -14,7 +14,7 @@ import torch
 from globaltensor._boxing.cells import count_elements_sent
 from globaltensor._values.box import Shape
 from globaltensor._values.layout import Layout
-from globaltensor._values.sbp import partial_sum
+from globaltensor._values.sbp import broadcast, partial_sum
 from globaltensor._values.spec import Spec
 from globaltensor._world.buffers import have_same_bits
 
@@ -69,7 +69,7 @@ class Totals:
         entry = _Entry(spec, terms, total, owner)
         if self._is_shared and self._snapshot is None and not self._memory.is_meta:
             entry.distrust()
-        self._entries.setdefault(_part(spec), {})[total.layout] = entry
+        self._entries.setdefault(_view_key(spec), {})[total.layout] = entry
         shows_all = math.prod(spec.shape) == math.prod(self._spec.shape) and not spec.may_overlap
         if shows_all and total.layout == spec.layout.summed() and self._is_plain_view(spec):
             self._covering = entry
@@ -80,18 +80,19 @@ class Totals:
 
     def nearest(self, spec: Spec, terms: torch.Tensor | None, target: Layout) -> Total | None:
         """Return a total of this view from which it is cheaper to reach ``target``, if any."""
-        for entry, layout in self._serving(spec):
+        for entry, layout in sorted(self._serving(spec), key=lambda pair: pair[1] != target):
             if _is_on_the_way(spec.layout, layout, target, spec.shape):
                 self._drop_untrue()
-                is_own = _part(entry.spec) == _part(spec)
+                is_own = _view_key(entry.spec) == _view_key(spec)
                 return Total(layout, entry.piece() if is_own else self._viewed(entry, terms))
         return None
 
     def _serving(self, spec: Spec) -> list[tuple[_Entry, Layout]]:
-        found = [(x, x.total.layout) for x in self._entries.get(_part(spec), {}).values()]
+        found = [(x, x.total.layout) for x in self._entries.get(_view_key(spec), {}).values()]
         if self._covering and self._is_plain_view(spec):
             found.append((self._covering, spec.layout.summed()))
-        return found[::-1]
+        # The more of the value a rank has, the less it will lack.
+        return sorted(found[::-1], key=lambda pair: -pair[1].sbp.count(broadcast))
 
     def _is_plain_view(self, spec: Spec) -> bool:
         return spec.dtype == self._spec.dtype and not (spec.conj or spec.neg)
@@ -118,7 +119,7 @@ class Totals:
                     entry.distrust()
 
 
-def _part(spec: Spec) -> Any:
+def _view_key(spec: Spec) -> Any:
     """Two views of a root for which this is equal have the same value and the same pieces."""
     return spec.layout, spec.shape, spec.stride, spec.offset, spec.dtype, spec.conj, spec.neg
 

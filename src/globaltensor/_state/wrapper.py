@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 
@@ -27,8 +27,10 @@ class Wrapper(torch.Tensor):
     The class that users see derives from this one, so code that makes a tensor is given ``cls``.
     """
 
-    __slots__ = ("_has_gradient_hook", "_state", "_views")
+    __slots__ = ("_has_gradient_hook", "_last_cast", "_state", "_views")
     _has_gradient_hook: bool
+    # What autocast made of it for a split layer, and a key that says of which value.
+    _last_cast: tuple[Any, Any]
     _state: State
     # A tensor and its views share this set of the views that are alive.
     _views: set["weakref.ref[Wrapper]"]

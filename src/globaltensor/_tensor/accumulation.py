@@ -10,10 +10,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from globaltensor._naming import public
 from globaltensor._ops.conversions import GRADIENT_OF_LEAF
-from globaltensor._state.wrapper import Wrapper
-from globaltensor._tensor.conversions import deferral, relayout, settle_gradient
+from globaltensor._state.wrapper import Wrapper, views_of
+from globaltensor._tensor.conversions import deferral, relayout, replace_gradient, settle_gradient
 from globaltensor._torch_private import (
     accumulated_leaf,
+    base_of,
     in_backward,
     never_compiled,
     without_torch_function,
@@ -55,13 +56,15 @@ def _as_like_terms(leaf: Any, arriving: Sequence[Any]) -> Sequence[Any] | None:
         if not all(isinstance(x, Wrapper) for x in pair):
             return None
         old, new = (x._state.spec.layout for x in pair)
-        if old.placement != new.placement:
+        # A gradient that shares its memory, as with a flat buffer, must stay in it.
+        if old.placement != new.placement or base_of(pair[0]) is not None or views_of(pair[0]):
             return None
         axes = old.partial_axes | (new.partial_axes if deferral.is_on else frozenset())
-        leaf.grad, grad = (
+        held, grad = (
             relayout(x, x._state.spec.layout.along(axes, partial_sum), GRADIENT_OF_LEAF)
             for x in pair
         )
+        replace_gradient(leaf, held, in_place=True)
         return (grad,)
 
 

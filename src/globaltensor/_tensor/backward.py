@@ -25,6 +25,8 @@ from globaltensor._values.arguments import tensors_in
 from globaltensor._values.placement import Placement
 
 BACKWARD_FUNCTIONS = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+# The attribute by which a gathered weight knows its parameter, to which hooks belong.
+STANDS_FOR = "_globaltensor_stands_for"
 Gradients = Sequence[Any]
 _FUNCTION_NODE = torch.autograd.function.BackwardCFunction
 
@@ -74,6 +76,7 @@ def register_hook(tensor: Wrapper, hook: Callable[[Any], Any]) -> Any:
         with without_torch_function():
             return as_gradient(type(grad), changed, grad._state.spec.layout.placement)
 
+    tensor = vars(tensor).get(STANDS_FOR, tensor)
     _ = tensor.grad_fn  # torch crashes if it takes a view anew in the middle of registering
     return torch.Tensor.register_hook(tensor, checked)
 

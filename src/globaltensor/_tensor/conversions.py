@@ -115,7 +115,7 @@ def keep_layout_of_gradient(tensor: Wrapper) -> None:
 
 
 def settle_gradient(leaf: Wrapper, may_wait: bool = True) -> None:
-    deferral.leaves.pop(id(leaf), None)
+    has_waited = deferral.leaves.pop(id(leaf), None) is not None
     with without_torch_function():
         if leaf.grad is None:
             return
@@ -125,7 +125,16 @@ def settle_gradient(leaf: Wrapper, may_wait: bool = True) -> None:
         if may_wait and deferral.is_on and arrived.placement == layout.placement:
             layout = layout.along(arrived.partial_axes, partial_sum)
             deferral.leaves[id(leaf)] = leaf
-        leaf.grad = relayout(grad, layout, GRADIENT_OF_LEAF, copy=bool(grad._state.mirror))
+        settled = relayout(grad, layout, GRADIENT_OF_LEAF, copy=bool(grad._state.mirror))
+        replace_gradient(leaf, settled, in_place=has_waited)
+
+
+def replace_gradient(leaf: Wrapper, grad: Wrapper, in_place: bool) -> None:
+    """The user may hold a gradient from an earlier backward, and expect it to follow."""
+    if in_place and grad is not leaf.grad and not grad.requires_grad:
+        leaf.grad.data = grad  # type: ignore[union-attr]
+    else:
+        leaf.grad = grad
 
 
 def check_convertible(tensor: torch.Tensor) -> None:

@@ -14,8 +14,9 @@ import torch
 from globaltensor._ops.dispatch import run
 from globaltensor._rules.tables.products import matmul as matmul_operator
 from globaltensor._state.wrapper import Wrapper
+from globaltensor._tensor.conversions import needs_grad
 from globaltensor._tensor.flat_products import Terms, as_flat_product
-from globaltensor._torch_private import without_torch_function
+from globaltensor._torch_private import without_torch_function, write_count
 
 _BATCH = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
@@ -42,9 +43,13 @@ def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
     tensors = [input, weight] if bias is None else [input, weight, bias]
     if options or not all(isinstance(x, Wrapper) for x in tensors):
         return NotImplemented
-    if not 2 < input.ndim <= len(_BATCH) or weight.ndim != 2 or input.shape[-1] != weight.shape[1]:
+    if not 2 <= input.ndim <= len(_BATCH) or weight.ndim != 2 or input.size(-1) != weight.size(1):
         return NotImplemented
-    x, w, *added = tensors = list(map(autocast, tensors))
+    shares_cast = not weight._state.spec.layout.is_whole and needs_grad(input) and not input.is_leaf
+    x = _autocast_once(input) if shares_cast else input
+    if x.ndim == 2:
+        return NotImplemented if x is input else torch.nn.functional.linear(x, weight, bias)
+    x, w, *added = tensors = list(map(autocast, [x, *tensors[1:]]))
     if any(each.dtype != x.dtype for each in tensors):
         return NotImplemented
     if bias is not None and bias.shape != w.shape[:1]:
@@ -75,6 +80,24 @@ def autocast(x: Wrapper) -> Any:
     if is_eligible and torch.is_autocast_enabled(kind):
         return x.to(torch.get_autocast_dtype(kind))
     return x
+
+
+def _autocast_once(x: Wrapper) -> Any:
+    """Split layers that read one tensor share its cast, where their partial gradients then meet."""
+    kind = x._state.spec.layout.placement.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return x
+    key = (
+        x._state,
+        x._state.root().writes,
+        write_count(x),
+        torch.get_autocast_dtype(kind),
+        x.grad_fn,
+    )
+    known, cast = getattr(x, "_last_cast", (None, None))
+    if known != key and (cast := autocast(x)) is not x:
+        x._last_cast = key, cast
+    return cast
 
 
 class _Product(torch.autograd.Function):

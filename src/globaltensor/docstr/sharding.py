@@ -34,9 +34,14 @@ add_docstr(
         Under the others it sends 2 (*p* - 1) times, as data parallelism does.
 
     Note:
-        While a submodule runs, ``self.weight`` is the gathered weight. ``parameters()`` and
-        ``state_dict()`` always give the split ones. Code that uses a weight outside the call of its
-        unit gets the right value, but may send more. Buffers and 0-dim parameters stay whole.
+        While a submodule runs, ``self.weight`` is the gathered weight, which has no ``grad`` of its
+        own. ``parameters()`` and ``state_dict()`` always give the split ones. If forward gives one
+        of those other data, or freezes it, its layer gathers it anew, and any other use of the
+        older weight raises ``RuntimeError``.
+
+    Note:
+        Code that uses a weight outside the call of its unit gets the right value, but may send
+        more. Buffers and 0-dim parameters stay whole.
 
     Example:
         >>> import globaltensor as flow

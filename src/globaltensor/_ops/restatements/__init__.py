@@ -1,7 +1,7 @@
 """Operators restated through others, so that a split tensor need not be gathered."""
 
 # Importing these enters their handlers in the registry.
-from globaltensor._ops.restatements import (
+from globaltensor._ops.restatements import (  # noqa: F401
     cells,
     compositions,
     experts,
@@ -15,18 +15,3 @@ from globaltensor._ops.restatements import (
     reductions,
     rows,
 )
-
-__all__ = [
-    "cells",
-    "compositions",
-    "experts",
-    "layers",
-    "losses",
-    "operands",
-    "optimizers",
-    "parts",
-    "precision",
-    "products",
-    "reductions",
-    "rows",
-]

@@ -7,7 +7,7 @@ import torch
 
 from globaltensor._ops.registry import restates
 from globaltensor._ops.restatements.operands import Named, is_split
-from globaltensor._torch_private import Operator, schema
+from globaltensor._torch_private import Operator
 
 aten = torch.ops.aten
 
@@ -36,7 +36,8 @@ def _padded_split_dim(x: Any, pad: list[int]) -> int:
         return 0
     for count, ends in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
         keeps_some = x.size(-count) + sum(min(end, 0) for end in ends) > 0
-        if any(ends) and keeps_some and is_split(x, [-count]):
+        is_modest = sum(ends) <= x.size(-count)  # or the result would be dearer to move than `x`
+        if any(ends) and keeps_some and is_modest and is_split(x, [-count]):
             return count
     return 0
 
@@ -45,26 +46,29 @@ def _padded_split_dim(x: Any, pad: list[int]) -> int:
     aten.constant_pad_nd.default, when=lambda call: _padded_split_dim(call["self"], call["pad"])
 )
 def _pad(op: Operator, x: Any, pad: list[int], value: Any = 0) -> Any:
-    count = _padded_split_dim(x, pad)
+    count, like = _padded_split_dim(x, pad), op(x._state.spec.meta(), pad, value)
     *earlier, before, after = pad[: 2 * count]
     if min(before, after) < 0:
         x = aten.slice.Tensor(x, -count, max(-before, 0), x.size(-count) + min(after, 0))
     x = _joined_with_filling(x, x.ndim - count, max(before, 0), max(after, 0), value)
     others = [*earlier, 0, 0, *pad[2 * count :]]
-    return op(x, others, value) if any(others) else x
+    x = op(x, others, value) if any(others) else x
+    is_alike = x.stride() == like.stride()
+    return x if is_alike else x.new_empty_strided(like.shape, like.stride()).copy_(x)
 
 
 def _undoes_split_slice(call: Named) -> bool:
+    """The gradient of a short slice is gathered, which is cheap whatever layout its base has."""
     grad, dim = call["grad_output"], call["dim"]
-    is_shorter = grad.shape[dim] != call["input_sizes"][dim]
-    return is_shorter and call["step"] == 1 and is_split(grad, [dim])
+    is_most = grad.shape[dim] < call["input_sizes"][dim] <= 2 * grad.shape[dim]
+    return is_most and call["step"] == 1 and is_split(grad, [dim])
 
 
 @restates(aten.slice_backward.default, when=_undoes_split_slice)
 def _slice_backward(op: Operator, grad: Any, shape: Any, dim: int, start: int, *_: int) -> Any:
     before = slice(start, None).indices(shape[dim])[0]
     after = shape[dim] - before - grad.shape[dim]
-    return _joined_with_filling(grad, dim % grad.ndim, before, after, 0)
+    return _joined_with_filling(grad, dim % grad.ndim, before, after, 0).contiguous()
 
 
 def _is_mask(index: Any) -> bool:
@@ -94,8 +98,7 @@ def _fills_by_mask(call: Named) -> bool:
 def _masked_fill(op: Operator, x: Any, indices: Any, value: Any, *_: bool) -> Any:
     dim, mask = next(pair for pair in enumerate(indices) if pair[1] is not None)
     mask = mask.view(*mask.shape, *[1] * (x.ndim - dim - mask.ndim))
-    filled = aten.masked_fill_ if schema(op).name.endswith("_") else aten.masked_fill
-    return filled.Tensor(x, mask, value)
+    return (x.clone() if op is aten.index_put.default else x).masked_fill_(mask, value)
 
 
 @restates(

@@ -99,12 +99,12 @@ def _of_each_piece(op: Operator, x: Any, args: Any, kwargs: dict[str, Any]) -> l
 
 
 def _picks_few(call: Named) -> bool:
+    """Each rank offers its candidates with their indices, if that is less than its piece."""
     x, dim = call["self"], call["dim"]
     if not _reduces_in_stages(call):
         return False
-    return "k" not in call or 0 < 2 * call["k"] * x._state.spec.layout.parts(
-        dim % x.ndim
-    ) <= x.size(dim)
+    candidates = call.get("k", 1) * x._state.spec.layout.parts(dim % x.ndim)
+    return bool(0 < candidates * (x.itemsize + torch.int64.itemsize) < x.size(dim) * x.itemsize)
 
 
 @restates(aten.max.dim, aten.min.dim, aten.topk.default, when=_picks_few)

@@ -14,7 +14,10 @@ aten = torch.ops.aten
 
 
 def _has_split_rows(x: Any, dim: int) -> bool:
-    return x.is_floating_point() and x.numel() > 0 and is_split(x, [dim])
+    """A short row is cheaper to gather than a few numbers from each rank."""
+    if not (x.is_floating_point() and x.numel() and is_split(x, [dim])):
+        return False
+    return bool(x.size(dim) > 4 * x._state.spec.layout.parts(dim % x.ndim))
 
 
 def _row_sums(x: Any, dim: int, op: Operator) -> Any:
@@ -33,7 +36,7 @@ def _softmax(op: Operator, x: Any, dim: int, half_to_float: bool | None = None) 
     result = shifted - sums.log() if op is aten._log_softmax.default else powers / sums
     if op is aten._safe_softmax.default:
         result = result.masked_fill(largest == -math.inf, 0)
-    return result if half_to_float else cast(result, x.dtype)
+    return (result if half_to_float else cast(result, x.dtype)).contiguous()
 
 
 def _had_split_rows(call: Named) -> bool:
@@ -48,5 +51,5 @@ def _had_split_rows(call: Named) -> bool:
 def _softmax_backward(op: Operator, grad: Any, result: Any, dim: int, dtype: torch.dtype) -> Any:
     grad, result = (cast(x, precise_dtype(x.dtype)) for x in (grad, result))
     if op is aten._softmax_backward_data.default:
-        return cast(result * (grad - _row_sums(grad * result, dim, op)), dtype)
-    return cast(grad - result.exp() * _row_sums(grad, dim, op), dtype)
+        return cast(result * (grad - _row_sums(grad * result, dim, op)), dtype).contiguous()
+    return cast(grad - result.exp() * _row_sums(grad, dim, op), dtype).contiguous()

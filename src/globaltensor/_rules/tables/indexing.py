@@ -94,7 +94,8 @@ def at_own_indices(pieces: Pieces, op: Operator, piece: torch.Tensor, *args: Any
             raise error(f"index {strays[0]} is out of bounds for dimension {dim} with size {size}")
         own = index % size - held.start
         indices[dim] = own.where((own >= 0) & (own < len(held)), len(held))
-    padded = piece.new_zeros([size + (dim in cut) for dim, size in enumerate(piece.shape)])
+    # Adding -0.0 changes no number, not even the sign of a zero.
+    padded = piece.new_full([size + (dim in cut) for dim, size in enumerate(piece.shape)], -0.0)
     real = tuple(map(slice, piece.shape))
     padded[real] = piece
     args = ([*indices.values()], *args[1:]) if is_list else (args[0], *indices.values(), *args[2:])

@@ -6,7 +6,7 @@ from globaltensor._rules import equations
 from globaltensor._rules.call import ids, like
 from globaltensor._rules.equations import MEAN, NO_REDUCTION, SUM
 from globaltensor._rules.kernels import for_own_classes, look_up_own_rows, with_piece_batch_size
-from globaltensor._rules.rule import Rule, ThriftyRule
+from globaltensor._rules.rule import LinearIfSmallerRule, Rule
 
 aten = torch.ops.aten
 X, ROW, CUBE, IMAGE = like(4, 6), like(6), like(3, 4, 6), like(3, 4, 6, 6)
@@ -64,7 +64,7 @@ RULES = [
         kernel=look_up_own_rows,
         examples=[(X, ids(3, 5))],
     ),
-    ThriftyRule(
+    LinearIfSmallerRule(
         aten.embedding_dense_backward,
         equations.embedding_backward,
         linear="grad_output",

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from globaltensor._state.gathered import SHARD
 from globaltensor._trace.identities import GRADIENTS, WEIGHT
 from globaltensor._trace.nodes import Node, Op, Transfer, change_text, type_text, what_ran
 
@@ -21,7 +22,9 @@ def warnings(nodes: list[Node], recording: list[Node]) -> list[str]:
     """``nodes`` may be a part of ``recording``, and repeat a transfer from outside that part."""
     firsts: dict[Hashable, Transfer] = {}
     for transfer in _transfers(recording):
-        if transfer._delivery and transfer.cause != "shard":  # which gathers twice to save memory
+        if (
+            transfer._delivery and transfer.cause != SHARD.name
+        ):  # which gathers twice to save memory
             firsts.setdefault(transfer._delivery, transfer)
     groups = defaultdict(list)
     for finding in _findings(nodes, firsts):
@@ -37,7 +40,7 @@ def _findings(nodes: list[Node], firsts: dict[Hashable, Transfer]) -> Iterator[_
         if isinstance(entry, Transfer):
             if entry.role == WEIGHT and not entry.explicit:
                 yield _moved_weight(entry)
-            elif entry.cause != "shard" and firsts.get(entry._delivery, entry) is not entry:
+            elif entry.cause != SHARD.name and firsts.get(entry._delivery, entry) is not entry:
                 yield _repeat(entry, firsts[entry._delivery])
         elif entry and entry.fallback and (sent := _transfers(node.parts)):
             yield _fallback(entry, sent)
