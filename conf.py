@@ -31,7 +31,7 @@ nitpick_ignore_regex = [
     ("py:.*", r"(collections|contextlib|numpy|os|pathlib|torch|types|typing)\..*"),
     ("py:.*", r"bool|bytes|complex|dict|float|int|list|object|range|set|str|tuple|type"),
     ("py:.*", r"None|Ellipsis|(Attribute|FileNotFound|Index|Key|OS|Runtime|Type|Value)Error"),
-    ("py:class", r"globaltensor\..*\.(Result|_Tensor)"),  # type variables
+    ("py:class", r"globaltensor\..*\.(AnyModule|Result|_Tensor)"),  # type variables
 ]
 
 napoleon_numpy_docstring = False

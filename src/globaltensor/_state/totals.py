@@ -91,8 +91,8 @@ class Totals:
         found = [(x, x.total.layout) for x in self._entries.get(_view_key(spec), {}).values()]
         if self._covering and self._is_plain_view(spec):
             found.append((self._covering, spec.layout.summed()))
-        # The more of the value a rank has, the less it will lack.
-        return sorted(found[::-1], key=lambda pair: -pair[1].sbp.count(broadcast))
+        # First those that leave a rank the most of the value, and of those the newest.
+        return sorted(found, key=lambda pair: pair[1].sbp.count(broadcast))[::-1]
 
     def _is_plain_view(self, spec: Spec) -> bool:
         return spec.dtype == self._spec.dtype and not (spec.conj or spec.neg)
