@@ -1,12 +1,12 @@
 """Measure a rank's peak memory while Adam trains a model on four processes. Linux only."""
 
 import argparse
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+from resources import megabytes
 from torch import nn
 
 import globaltensor as flow
@@ -14,10 +14,6 @@ import globaltensor as flow
 RANKS, UNITS, WIDTH, BATCH = 4, 16, 1024, 64
 # The weights, their gradients and Adam's two moments.
 COPIES = 4
-
-
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def train(stage, width):

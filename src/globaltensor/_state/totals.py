@@ -4,7 +4,6 @@ Which totals are known follows from the program, and so is alike on all ranks. W
 true is not: a single rank may have changed its term through a local tensor.
 """
 
-import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -70,7 +69,7 @@ class Totals:
         if self._is_shared and self._snapshot is None and not self._memory.is_meta:
             entry.distrust()
         self._entries.setdefault(_view_key(spec), {})[total.layout] = entry
-        shows_all = math.prod(spec.shape) == math.prod(self._spec.shape) and not spec.may_overlap
+        shows_all = spec.shows_all_of(self._spec)
         if shows_all and total.layout == spec.layout.summed() and self._is_plain_view(spec):
             self._covering = entry
 

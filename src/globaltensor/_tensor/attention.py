@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.backends import cuda
 
 from globaltensor._state.wrapper import Wrapper
-from globaltensor._tensor.products import autocast, check_broadcasts, matmul
+from globaltensor._tensor.products import autocast, by_route, check_broadcasts, matmul
 from globaltensor._torch_private import safe_softmax
 
 
@@ -45,7 +45,7 @@ def attention(
                 x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value)
             )
         scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
-        scores = _any_matmul(query * scale, key.mT)
+        scores = by_route(matmul, torch.matmul, query * scale, key.mT)
         if is_causal:
             attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=query.device).tril()
         if attn_mask is not None:
@@ -53,7 +53,7 @@ def attention(
             is_flags = attn_mask.dtype == torch.bool
             scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
         weights = F.dropout(safe_softmax(scores, -1), dropout_p)
-        return _any_matmul(weights, value).to(dtype)
+        return by_route(matmul, torch.matmul, weights, value).to(dtype)
 
 
 def _is_fused(query: Any, key: Any, value: Any, mask: Any, dropout_p: float, *flags: bool) -> bool:
@@ -73,8 +73,3 @@ def _is_fused(query: Any, key: Any, value: Any, mask: Any, dropout_p: float, *fl
         and query.shape[::3] == key.shape[::3] == value.shape[::3]
         and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
     )
-
-
-def _any_matmul(a: torch.Tensor, b: torch.Tensor) -> Any:
-    product = matmul(a, b)
-    return a @ b if product is NotImplemented else product

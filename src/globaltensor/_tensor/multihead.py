@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from globaltensor._tensor.attention import attention
-from globaltensor._tensor.products import autocast, linear, matmul
+from globaltensor._tensor.products import autocast, by_route, linear, matmul
 from globaltensor._tensor.rehearsal import rehearsed
 
 _NAMES = tuple(signature(F.multi_head_attention_forward).parameters)
@@ -32,22 +32,17 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     is_causal = call.is_causal and call.key_padding_mask is None and not call.need_weights
     mask, weights = None if is_causal else _mask(call, key.size(2)), None
     if call.need_weights:
-        scores = _run(matmul, torch.matmul, query * math.sqrt(1 / query.size(-1)), key.mT)
+        scores = by_route(matmul, torch.matmul, query * math.sqrt(1 / query.size(-1)), key.mT)
         if mask is not None and (mask := autocast(mask)).dtype != scores.dtype:
             return NotImplemented
         weights = F.dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
-        mixed = _run(matmul, torch.matmul, weights, value)
+        mixed = by_route(matmul, torch.matmul, weights, value)
         weights = weights.mean(1) if call.average_attn_weights else weights
     else:
         operands = query, key, value, mask, dropout_p, is_causal
-        mixed = _run(attention, F.scaled_dot_product_attention, *operands)
+        mixed = by_route(attention, F.scaled_dot_product_attention, *operands)
     joined = mixed.permute(2, 0, 1, 3).flatten(2)
-    return _run(linear, F.linear, joined, call.out_proj_weight, call.out_proj_bias), weights
-
-
-def _run(route: Any, function: Any, *args: Any) -> Any:
-    result = route(*args)
-    return function(*args) if result is NotImplemented else result
+    return by_route(linear, F.linear, joined, call.out_proj_weight, call.out_proj_bias), weights
 
 
 def _heads(call: Any) -> list[Any]:
@@ -58,12 +53,12 @@ def _heads(call: Any) -> list[Any]:
         call.in_proj_bias,
     )
     if call.query is call.key is call.value and not call.use_separate_proj_weight:
-        query, *memory = _run(linear, F.linear, call.query, packed, bias).chunk(3, -1)
+        query, *memory = by_route(linear, F.linear, call.query, packed, bias).chunk(3, -1)
     else:
         apart = call.q_proj_weight, call.k_proj_weight, call.v_proj_weight
         weights = apart if call.use_separate_proj_weight else packed.chunk(3)
         layers = zip(inputs, weights, [None] * 3 if bias is None else bias.chunk(3), strict=True)
-        query, *memory = (_run(linear, F.linear, *layer) for layer in layers)
+        query, *memory = (by_route(linear, F.linear, *layer) for layer in layers)
     if call.bias_k is not None:
         pairs = zip(memory, (call.bias_k, call.bias_v), strict=True)
         memory = [torch.cat([x, learned.expand(1, *x.shape[1:])]) for x, learned in pairs]

@@ -5,7 +5,7 @@ unevenly, or by heads. So the product runs on the tensors as they are, under eve
 function returns NotImplemented when there is nothing to flatten, or torch should raise its error.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ def matmul(input: Any = None, other: Any = None, **options: Any) -> Any:
         return NotImplemented
     first, second, both = (_BATCH[len(_BATCH) - count :] for count in (*batches, max(batches)))
     m, n = "m" * (len(of_a) > 1), "n" * (len(of_b) > 1)  # a vector has no rows or no columns
-    return _Product.apply(a, b, None, (f"{first}{m}k", f"{second}k{n}", both + m + n), False)
+    return contract(a, b, (f"{first}{m}k", f"{second}k{n}", both + m + n))
 
 
 def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
@@ -61,6 +61,12 @@ def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> Any:
 def contract(a: Wrapper, b: Wrapper, terms: Terms) -> Any:
     """Multiply factors of one dtype. Each letter must be in at least two of the terms."""
     return _Product.apply(a, b, None, terms, False)
+
+
+def by_route(route: Callable[..., Any], function: Callable[..., Any], *args: Any) -> Any:
+    """Call torch's function if its route leaves the call to torch."""
+    result = route(*args)
+    return function(*args) if result is NotImplemented else result
 
 
 def check_broadcasts(addend: torch.Tensor, shape: Sequence[int]) -> None:
@@ -133,4 +139,4 @@ class _Product(torch.autograd.Function):
 def _product(a: Any, b: Any, terms: Terms) -> Any:
     if not (isinstance(a, Wrapper) and isinstance(b, Wrapper)):  # autograd makes plain zeros
         return matmul_operator(a, b, "{},{}->{}".format(*terms))
-    return _Product.apply(a, b, None, terms, False)
+    return contract(a, b, terms)

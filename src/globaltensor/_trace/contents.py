@@ -1,6 +1,5 @@
 """Tells whether two transfers bring the same numbers to the same ranks."""
 
-import math
 from collections.abc import Hashable
 from itertools import count
 from weakref import WeakKeyDictionary
@@ -44,5 +43,4 @@ class Contents:
 
 
 def _shows_all(state: State) -> bool:
-    spec = state.spec
-    return math.prod(spec.shape) == math.prod(state.root().spec.shape) and not spec.may_overlap
+    return state.spec.shows_all_of(state.root().spec)

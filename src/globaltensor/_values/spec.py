@@ -1,5 +1,6 @@
 """Everything that all ranks know about a tensor, which is all but its values."""
 
+import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
@@ -56,6 +57,10 @@ class Spec:
         whole = storage.as_strided(self.shape, self.stride, self.offset)
         set_lazy_bits(whole, self.conj, self.neg)
         return whole
+
+    def shows_all_of(self, base: "Spec") -> bool:
+        """Return whether this view has each element of its base once."""
+        return math.prod(self.shape) == math.prod(base.shape) and not self.may_overlap
 
     def has_memory_for(self, view: "Spec") -> bool:
         """Return whether the strides and the offset of ``view`` can be applied to this tensor."""

@@ -43,4 +43,4 @@ def under(layout: Layout, tensor: Any, op: Operator) -> Any:
 
 
 def summed_up(tensor: Any, op: Operator) -> Any:
-    return under(tensor._state.spec.layout.inherited_by(tensor.ndim), tensor, op)
+    return under(tensor._state.spec.layout.summed(), tensor, op)
