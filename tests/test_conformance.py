@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from backends import processes, results
-from conformance import reported_faults, run, textbook, workflows
+from conformance import oneflow_surface, reported_faults, run, textbook, workflows
 
 import globaltensor as flow
 
@@ -13,7 +13,7 @@ FOLDER = Path(__file__).parent / "conformance"
 WORLD_SIZES = [1, 2, 3, 4]
 CASES = {
     getattr(module, name): world_size
-    for module in (reported_faults, workflows, textbook)
+    for module in (oneflow_surface, reported_faults, workflows, textbook)
     for name, world_size in module.WORLD.items()
 }
 

@@ -10,13 +10,22 @@ import globaltensor as flow
 
 
 @pytest.mark.parametrize(
-    "name", ["optim.lr_scheduler", "autograd.function", "nn.functional", "utils.data", "linalg"]
+    "name",
+    ["optim.lr_scheduler", "autograd.function", "nn.functional", "utils.data.sampler", "linalg"],
 )
 def test_a_submodule_is_torchs_own(name):
     theirs = importlib.import_module(f"torch.{name}")
     assert importlib.import_module(f"globaltensor.{name}") is theirs
     assert sys.modules[f"torch.{name}"].__spec__.name == f"torch.{name}"
     assert torch.optim.lr_scheduler.Optimizer is torch.optim.Optimizer
+
+
+@pytest.mark.parametrize("name", ["nn.parallel", "utils.data", "utils.data.distributed"])
+def test_a_submodule_of_ours_has_all_of_torchs_names(name):
+    ours, theirs = (importlib.import_module(f"{root}.{name}") for root in ("globaltensor", "torch"))
+    assert ours.__all__ == theirs.__all__
+    (own,) = (x for x in theirs.__all__ if getattr(ours, x) is not getattr(theirs, x))
+    assert issubclass(getattr(ours, own), getattr(theirs, own))
 
 
 @pytest.mark.parametrize("name", ["no_such", "optim.no_such", "nn.utils.weight_norm", "_C"])

@@ -8,10 +8,12 @@ from globaltensor import comm, env, inspecting, nn, reference, sbp, utils
 from globaltensor._docstrings import add_docstr
 from globaltensor._forwarding import TorchModules as _TorchModules
 from globaltensor._forwarding import forwarded as _forwarded
-from globaltensor._nn.checkpoints import load, load_state_dict, save
+from globaltensor._nn.checkpoints import full_state_dict, load, load_state_dict, save
 from globaltensor._nn.containers import to_global, to_local
+from globaltensor._nn.pretrained import load_safetensors
 from globaltensor._nn.sharding import shard
 from globaltensor._tensor.accumulation import no_sync
+from globaltensor._tensor.dtensor import from_dtensor, to_dtensor
 from globaltensor._tensor.factories import (
     arange,
     empty,
@@ -26,6 +28,7 @@ from globaltensor._tensor.factories import (
     tensor,
     zeros,
 )
+from globaltensor._tensor.functions import global_to_global, local_to_global, matmul
 from globaltensor._tensor.local_map import local_map
 from globaltensor._tensor.mode import global_mode
 from globaltensor._tensor.tensor import Tensor
@@ -44,6 +47,9 @@ from globaltensor._world.copy import copy
 from globaltensor._world.errors import OutOfStepError
 from globaltensor._world.simulated import simulate
 
+new_empty, new_zeros, new_ones = Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones
+new_full, new_tensor = Tensor.new_full, Tensor.new_tensor
+
 __all__ = [
     "Hardware",
     "OutOfStepError",
@@ -59,13 +65,24 @@ __all__ = [
     "empty",
     "env",
     "eye",
+    "from_dtensor",
     "full",
+    "full_state_dict",
     "global_mode",
+    "global_to_global",
     "inspecting",
     "linspace",
     "load",
+    "load_safetensors",
     "load_state_dict",
     "local_map",
+    "local_to_global",
+    "matmul",
+    "new_empty",
+    "new_full",
+    "new_ones",
+    "new_tensor",
+    "new_zeros",
     "nn",
     "no_sync",
     "on_placement",
@@ -87,6 +104,7 @@ __all__ = [
     "simulate",
     "strict",
     "tensor",
+    "to_dtensor",
     "to_global",
     "to_local",
     "utils",

@@ -13,52 +13,72 @@ from typing import Any
 
 import torch
 
-from globaltensor._tensor.calls import adopt
-from globaltensor._tensor.tensor import Tensor
+from globaltensor._tensor.factories import taking_layout
+from globaltensor._tensor.functions import as_ours
+from globaltensor._tensor.typed import TORCH_TYPE, TensorType
 from globaltensor._values.arguments import operands
+
+_GRAPH_MODE = "OneFlow's graph mode is not provided. Call the module itself, which runs eagerly."
+_INTERNALS = "OneFlow's own operators and internals are not provided. Use torch's public functions."
+_LEFT_OUT = {
+    "globaltensor.nn.Graph": _GRAPH_MODE,
+    "globaltensor.nn.graph": _GRAPH_MODE,
+    "globaltensor._C": _INTERNALS,
+    "globaltensor._oneflow_internal": _INTERNALS,
+}
 
 
 def torch_name(source: ModuleType, name: str, owner: str) -> Any:
     """Return a public attribute of a torch module, on behalf of our module ``owner``."""
     if name.startswith("_") or not hasattr(source, name):
-        raise AttributeError(f"module {owner!r} has no attribute {name!r}")
+        reason = _LEFT_OUT.get(f"{owner}.{name}")
+        missing = f"module {owner!r} has no attribute {name!r}"
+        raise AttributeError(f"{missing}. {reason}" if reason else missing)
     return getattr(source, name)
 
 
 def forwarded(name: str) -> Any:
-    """Return ``torch.<name>``. A function is made to return our tensors."""
+    """Return ``torch.<name>``. What makes tensors is made to return ours."""
     value = torch_name(torch, name, "globaltensor")
-    return _returning_ours(value, name) if inspect.isroutine(value) else value
+    if isinstance(value, TORCH_TYPE):
+        return TensorType(f"torch.{name}")
+    return _returning_ours(taking_layout(value), name) if inspect.isroutine(value) else value
 
 
 def _returning_ours(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = adopt(Tensor, function(*args, **kwargs), operands(args, kwargs))
-        return result.as_subclass(Tensor) if type(result) is torch.Tensor else result
+        return as_ours(function(*args, **kwargs), operands(args, kwargs))
 
     call.__module__, call.__qualname__ = "globaltensor", name
     return call
 
 
 class TorchModules(MetaPathFinder, Loader):
-    """Makes ``import globaltensor.optim.lr_scheduler`` give torch's own module, not a copy."""
+    """Makes ``import globaltensor.optim.lr_scheduler`` give torch's own module, not a copy.
+
+    Likewise ``import oneflow.nn`` gives ours, if ``sys.modules["oneflow"]`` is this package.
+    """
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if not name.startswith("globaltensor.") or "._" in name:
+        root, dot, rest = name.partition(".")
+        if not dot or sys.modules.get(root) is not sys.modules.get("globaltensor", ...):
+            return None
+        if reason := _LEFT_OUT.get(own_name := f"globaltensor.{rest}"):
+            # With a `name`, `from ... import` would put its own words in the place of these.
+            raise ModuleNotFoundError(f"No module named {name!r}. {reason}")
+        if name != own_name:
+            return ModuleSpec(name, self, loader_state=own_name) if find_spec(own_name) else None
+        if "._" in name:
             return None
         parent, _, child = name.rpartition(".")
-        is_in_ours = sys.modules[parent].__name__ == parent
-        if is_in_ours and (PathFinder.find_spec(name, path) or not find_spec(_in_torch(name))):
+        is_in_ours, in_torch = sys.modules[parent].__name__ == parent, f"torch.{rest}"
+        if is_in_ours and (PathFinder.find_spec(name, path) or not find_spec(in_torch)):
             return None
         # Python will set the module on its parent, where it must not displace a function.
         if not isinstance(getattr(sys.modules[parent], child, torch), ModuleType):
             raise ModuleNotFoundError(f"Import {child} from {parent} instead.", name=name)
-        return ModuleSpec(name, self)
+        return ModuleSpec(name, self, loader_state=in_torch)
 
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = import_module(_in_torch(module.__name__))
-
-
-def _in_torch(name: str) -> str:
-    return name.replace("globaltensor", "torch", 1)
+    def exec_module(self, module: Any) -> None:
+        sys.modules[module.__name__] = import_module(module.__spec__.loader_state)

@@ -26,7 +26,7 @@ def public_members(owner):
             for name, value in vars(owner).items()
             if getattr(value, "__module__", None) == owner.__name__
         )
-        names = getattr(owner, "__all__", defined)
+        names = vars(owner).get("__all__", defined)
     else:
         names = set(vars(owner) if inspect.isclass(owner) else ())
         # A field's default is described with its class.

@@ -9,6 +9,7 @@ from backends import common_error, on_both, results, simulated
 from layouts import GRID, assert_copies_agree, assert_same, on, on_ranks
 
 import globaltensor as flow
+from globaltensor._values.errors import LayoutError
 
 
 def matrix():
@@ -140,7 +141,7 @@ def test_tied_weights_cannot_get_different_layouts():
         flow.to_global(model[0], **on("B"))
         flow.to_global(model[1], **on("B", [0]))
 
-    assert "cannot stay tied" in common_error(simulated(program), ValueError)
+    assert "cannot stay tied" in common_error(simulated(program), LayoutError)
 
 
 @pytest.mark.parametrize("sbp", ["B,B", "S0,B", "B,P"])

@@ -89,7 +89,7 @@ MISTAKES = {
         r"out of step.*rank 0: randn with \[4\].*rank 1: randn with \[5\]",
     ),
     "pickling": (lambda: pickle.dumps(flow.ones(2, **on("B"))), "save.*to_local"),
-    "storage": (lambda: flow.ones(2, **on("B")).untyped_storage(), "to_local"),
+    "storage": (lambda: flow.ones(2, **on("B")).untyped_storage(), "full_state_dict"),
     "a packed sequence": (
         lambda: torch.nn.utils.rnn.pack_padded_sequence(
             flow.ones(2, 1, 3, **on("B")), flow.tensor([2], **on("B"))

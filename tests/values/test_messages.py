@@ -6,6 +6,7 @@ import torch
 from backends import common_error, simulated
 
 import globaltensor as flow
+from globaltensor._values.errors import LayoutError
 from globaltensor._world.errors import name_ranks, per_rank
 
 B, MANY = flow.sbp.broadcast, list(range(10**5))
@@ -34,7 +35,7 @@ def test_placements_that_differ_in_the_middle_are_still_told_apart():
         ranks[[9, 10]] = ranks[[10, 9]] if flow.env.get_rank() else ranks[[9, 10]]
         flow.to_global(torch.ones(1), flow.placement("cpu", ranks), flow.sbp.split(0))
 
-    text = common_error(simulated(program, 20), ValueError)
+    text = common_error(simulated(program, 20), LayoutError)
     assert "rank 0: S0 on cpu [0, 1, ..., 19] (20 ranks)\n" in text
     assert "ranks 1-19: S0 on cpu [0, 1, ..., 19] (20 ranks, checksum " in text
 

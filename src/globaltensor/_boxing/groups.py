@@ -78,11 +78,12 @@ def _crossed_axes(source: Layout, target: Layout) -> tuple[Layout, tuple[int, ..
     if not stays and not set(source.ranks).isdisjoint(target.ranks):
         return target, None
     crossed = []
+    is_cut_alike = (source.window, source.is_chunked) == (target.window, target.is_chunked)
     # An axis that cuts one of these dimensions cuts different pieces before and after.
     recut: set[int | None] = set()
     for axis, (old, new) in enumerate(zip(source.sbp, target.sbp, strict=True)):
         dim = split_dim(old)
-        same_cut = old == new and dim not in {None, *recut} and source.window == target.window
+        same_cut = old == new and dim not in {None, *recut} and is_cut_alike
         if old != new:
             recut |= {dim, split_dim(new)}
         # Under P a rank can keep what it has. Else it has all that its own index on the axis needs

@@ -10,12 +10,12 @@ import torch
 
 from globaltensor._naming import public
 from globaltensor._nn import checkpoint_file
+from globaltensor._nn.failures import on_one_rank
 from globaltensor._nn.trees import map_tensors
 from globaltensor._ops.conversions import converted
-from globaltensor._state import fingerprints
-from globaltensor._state.state import Cause, State
+from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import state_of
-from globaltensor._tensor.assembly import check_copies
+from globaltensor._tensor.checkpoint_hooks import compare_copies
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, to_global
 from globaltensor._torch_private import without_torch_function
 from globaltensor._values.hollow import class_like
@@ -36,40 +36,46 @@ def save(obj: Any, path: str | os.PathLike[str], global_dst_rank: int | None = N
     if global_dst_rank is None:
         return checkpoint_file.write(obj, path)
     layout = _layout_on_named_rank("save", "global_dst_rank", global_dst_rank)
-
-    def gather(leaf: Any, where: str) -> Any:
-        if not isinstance(leaf, GlobalTensor):
-            return leaf
-        _compare_copies(state_of(leaf), f"obj{where}")
-        return converted(leaf, layout, Cause("save"))._state.piece
-
-    with without_torch_function():
-        whole = _map_tensors(gather, obj)
-    _on_one_rank("save", layout.ranks[0], lambda: checkpoint_file.write(whole, path))
+    whole = _gathered("save", obj, "obj", layout)
+    on_one_rank("save", layout.ranks[0], lambda: checkpoint_file.write(whole, path))
     return None
 
 
-def _compare_copies(state: State, name: str) -> None:
-    """The file gets one copy of a broadcast tensor, which must not hide that the others differ."""
-    layout = state.spec.layout
-    if layout.has_copies:
-        intent = Intent("save", f"of {name}", state.fingerprint())
-        checksums = state.world.share(intent, fingerprints.of_data(state.read()))
-        check_copies(
-            layout,
-            state.spec.shape,
-            {rank: checksums[rank] for rank in layout.ranks},
-            f"Nothing was saved, as the broadcast copies of the global tensor {name} differ.",
-            "A rank has written to its own piece, through to_local() or the local tensor that it "
-            "gave. To keep the first rank's copy, save x.to_local().to_global(x.placement, x.sbp).",
-        )
+@public("globaltensor.full_state_dict")
+def full_state_dict(module: torch.nn.Module, rank: int = 0) -> dict[str, Any]:
+    """Return a module's state dict with plain, whole tensors on one rank, and ``{}`` on others."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"full_state_dict needs a torch.nn.Module, not {type(module).__name__}.")
+    layout = _layout_on_named_rank("full_state_dict", "rank", rank)
+    # Detached tensors would no longer show which are tied.
+    whole = _gathered("full_state_dict", module.state_dict(keep_vars=True), "state", layout)
+    return whole if current_world().rank == rank else {}
+
+
+def _gathered(action: str, tree: Any, name: str, layout: Layout) -> Any:
+    """Bring one global tensor after another to a rank. The result has only plain tensors."""
+    everyone = tuple(range(current_world().size))
+
+    def gather(leaf: Any, where: str) -> Any:
+        if not isinstance(leaf, GlobalTensor):
+            return leaf.detach()
+        compare_copies(state_of(leaf), name + where, everyone)
+        return converted(leaf, layout, Cause(action))._state.piece
+
+    with without_torch_function():
+        return _map_tensors(gather, tree)
 
 
 @public("globaltensor.load")
-def load(path: str | os.PathLike[str], global_src_rank: int | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    global_src_rank: int | None = None,
+    map_location: str | torch.device | Placement | None = None,
+) -> Any:
     """Read what :func:`save` wrote."""
+    move = _mover(map_location)
     if global_src_rank is None:
-        return _map_tensors(_as_local, checkpoint_file.read(path))
+        return _map_tensors(lambda x, where: move(_as_local(x), where), checkpoint_file.read(path))
     layout = _layout_on_named_rank("load", "global_src_rank", global_src_rank)
     content: list[Any] = []
 
@@ -86,10 +92,20 @@ def load(path: str | os.PathLike[str], global_src_rank: int | None = None) -> An
         return torch.empty(0, device="meta")
 
     def make_global(tensor: torch.Tensor, where: str) -> torch.Tensor:
-        return to_global(tensor.detach(), layout.placement, layout.sbp, label=where)
+        return move(to_global(tensor.detach(), layout.placement, layout.sbp, label=where), where)
 
-    outline = _on_one_rank("load", layout.ranks[0], read)
+    outline = on_one_rank("load", layout.ranks[0], read)
     return _map_tensors(make_global, content[0] if content else pickle.loads(outline))
+
+
+def _mover(location: Any) -> Callable[[torch.Tensor, str], torch.Tensor]:
+    if isinstance(location, Placement):
+        sbp = replicated(location).sbp
+        return lambda x, where: to_global(x, location, sbp, check_meta=True, label=where)
+    if not isinstance(location, str | torch.device | None):
+        raise TypeError(f"map_location must be a device or a placement, not {location!r}.")
+    device = torch.device(location or "cpu")
+    return lambda x, where: x.to(device)
 
 
 @public("globaltensor.load_state_dict")
@@ -141,7 +157,7 @@ def _on_every_rank(tensor: torch.Tensor, where: str) -> torch.Tensor:
         return tensor.detach().clone()
 
 
-def _as_local(tensor: torch.Tensor, where: str) -> torch.Tensor:
+def _as_local(tensor: torch.Tensor) -> torch.Tensor:
     local = tensor.detach()
     local.__class__ = class_like(local, Tensor)  # as_subclass refuses sparse tensors
     return local
@@ -160,25 +176,3 @@ def _layout_on_named_rank(action: str, argument: str, rank: Any) -> Layout:
         values = {at: f"{argument}={value}" for at, value in enumerate(named)}
         raise ValueError(per_rank(rule, values, f"Pass {argument}=0, for example."))
     return replicated(Placement("cpu", [rank]))
-
-
-def _on_one_rank(action: str, rank: int, job: Callable[[], Any]) -> Any:
-    """Give every rank the result of a job that one of them runs, or raise its error on all."""
-    world = current_world()
-    result: Any = None
-    failure: tuple[type[Exception], tuple[Any, ...]] | None = None
-    cause = None
-    if world.rank == rank:
-        try:
-            result = job()
-        except Exception as error:
-            cause, prefix = error, f"{action} failed on rank {rank}: "
-            if isinstance(error, OSError) and error.errno:
-                failure = OSError, (error.errno, f"{prefix}{error.strerror}", error.filename)
-            else:
-                kind = type(error) if type(error) in (TypeError, ValueError) else RuntimeError
-                failure = kind, (f"{prefix}{str(error) or type(error).__name__}",)
-    result, failure = world.share(Intent(action, f"on rank {rank}"), (result, failure))[rank]
-    if failure:
-        raise failure[0](*failure[1]) from cause
-    return result

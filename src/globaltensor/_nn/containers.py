@@ -1,5 +1,6 @@
 """``to_global`` and ``to_local`` for tensors, modules, and containers of them."""
 
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -34,7 +35,7 @@ def to_global(
 ) -> Any:
     """Make a tensor, a module, or every tensor in a nested container global."""
     options: dict[str, Any] = {"grad_sbp": grad_sbp, "check_meta": check_meta, "copy": copy}
-    if not isinstance(input, torch.Tensor | torch.nn.Module | None) and children(input) is None:
+    if not _is_convertible(input):
         raise TypeError(
             "to_global needs a tensor, a module, or a dict, list, tuple or dataclass of them, "
             f"not {type(input).__name__}."
@@ -50,6 +51,25 @@ def to_global(
         return leaf
 
     return map_leaves(convert, input, keeps_ties=True)
+
+
+@public("globaltensor.utils.global_view.to_global")
+def lenient_to_global(
+    input: Any,
+    placement: Placement | None = None,
+    sbp: ModuleSbp | SbpChooser | None = None,
+    warn_on_non_tensor_leaf: bool = False,
+    **options: Any,
+) -> Any:
+    """Do as :func:`globaltensor.to_global` does, but return any other input as it is."""
+    for path, leaf in leaves(input, "input") if warn_on_non_tensor_leaf else ():
+        if not _is_convertible(leaf):
+            warnings.warn(f"{path} is no tensor, and stays a {type(leaf).__name__}.", stacklevel=2)
+    return to_global(input, placement, sbp, **options) if _is_convertible(input) else input
+
+
+def _is_convertible(input: Any) -> bool:
+    return isinstance(input, torch.Tensor | torch.nn.Module | None) or children(input) is not None
 
 
 @public("globaltensor.to_local")

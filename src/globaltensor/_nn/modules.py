@@ -17,6 +17,7 @@ from globaltensor._tensor.conversions import settle_gradient
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tensor.tensor import to_global as tensor_to_global
 from globaltensor._torch_private import gradient_hooks, mark_as_parameter, registered_tensors
+from globaltensor._values.errors import LayoutError
 from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement
 from globaltensor._world.current import current_world
@@ -68,7 +69,7 @@ def _sbp_by_tensor(module: torch.nn.Module, patterns: Mapping[str, Any]) -> dict
     """Return, by a tensor's ``id``, the SBP of the last pattern that matches one of its names."""
     tensors = dict(named_tensors(module))
     if local := [name for name, tensor in tensors.items() if not isinstance(tensor, GlobalTensor)]:
-        raise ValueError(
+        raise LayoutError(
             f"A dict of SBPs needs a global module, but {local[0]} is local. "
             "Call to_global with sbp.broadcast first, and then with the dict."
         )

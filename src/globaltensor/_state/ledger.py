@@ -37,6 +37,12 @@ class Span(NamedTuple):
     def is_dense(self) -> bool:
         return self.stop - self.start == torch.Size(self.shape).numel() * self.dtype.itemsize
 
+    def is_same_view(self, other: "Span") -> bool:
+        """The stride of a dimension with one item means nothing, and a view may change it."""
+        steps = zip(self.shape, self.stride, other.stride, strict=False)
+        is_alike = self._replace(stride=other.stride) == other
+        return is_alike and all(size == 1 or own == theirs for size, own, theirs in steps)
+
 
 class Entry(NamedTuple):
     """The piece of ``holder`` is, or was received in place of, the local tensor at ``span``."""
@@ -182,7 +188,7 @@ def _as_twin(span: Span, layout: Layout, entry: Entry, holder: State | Mirror) -
         return None
     if (held.dtype, held.lazy_bits) != (span.dtype, span.lazy_bits):
         return None
-    if held == span:
+    if held.is_same_view(span):
         return Twin(holder, None)
     is_inside = held.start <= span.start and span.stop <= held.stop
     if not is_inside or not held.is_dense or holder.piece.stride() != held.stride:

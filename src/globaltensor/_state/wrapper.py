@@ -29,11 +29,21 @@ class Wrapper(torch.Tensor):
     The class that users see derives from this one, so code that makes a tensor is given ``cls``.
     """
 
-    __slots__ = ("_has_gradient_hook", "_last_cast", "_state", "_views")
+    __slots__ = (
+        "_global_id",
+        "_has_gradient_hook",
+        "_last_cast",
+        "_state",
+        "_sum_to_save",
+        "_views",
+    )
+    _global_id: int
     _has_gradient_hook: bool
     # What autocast made of it for a split layer, and a key that says of which value.
     _last_cast: tuple[Any, Any]
     _state: State
+    # For a partial sum that a distributed checkpoint is saving, this rank's piece of the total.
+    _sum_to_save: torch.Tensor | None
     # A tensor and its views share this set of the views that are alive.
     _views: set["weakref.ref[Wrapper]"]
     # The class of the local tensors that users see.

@@ -22,12 +22,16 @@ def as_global_if_agreed(
     cls: type[AnyWrapper], tensor: torch.Tensor, placement: Placement, what: str
 ) -> AnyWrapper:
     """Adopt a tensor that the user's code may have made, once the ranks have compared it."""
+    check_agreed(tensor, placement, what)
+    return as_global(cls, tensor, placement)
+
+
+def check_agreed(tensor: torch.Tensor, placement: Placement, what: str) -> None:
     checksums = current_world().share(Intent("comparing", what), fingerprints.of_data(tensor))
     texts = {rank: f"checksum {checksums[rank]:08x}" for rank in members(placement)}
     if len(set(texts.values())) > 1:
         rule = f"Here {what} stands for a global tensor, so it must not vary by rank."
         raise RuntimeError(per_rank(rule, texts, "Make it global with to_global(placement, sbp)."))
-    return as_global(cls, tensor, placement)
 
 
 def as_gradient(cls: type[AnyWrapper], grad: torch.Tensor, placement: Placement) -> AnyWrapper:

@@ -9,6 +9,7 @@ import torch
 
 from globaltensor._tensor.conversions import check_convertible, needs_grad
 from globaltensor._values.box import Shape
+from globaltensor._values.errors import LayoutError
 from globaltensor._values.layout import Layout, check_split_dims
 from globaltensor._values.placement import position
 from globaltensor._values.sbp import partial_sum, split_dim
@@ -36,9 +37,9 @@ def offer_of(local: torch.Tensor, layout: Layout, world: World) -> Offer:
     check_dense(local)
     check_convertible(local)
     if local.is_meta and layout.placement.type != "meta" and world.rank in layout.ranks:
-        raise ValueError('A tensor on "meta" has no data, so it needs a "meta" placement.')
+        raise LayoutError('A tensor on "meta" has no data, so it needs a "meta" placement.')
     if world.is_dry and not local.numel() and world.rank not in layout.ranks:
-        raise ValueError(
+        raise LayoutError(
             "A dry run has only rank 0, whose local tensor stands for those of all ranks, and it "
             "is empty. Pass a tensor of the right shape also outside the placement."
         )
@@ -56,7 +57,7 @@ def agree_on_layout(
     except (TypeError, ValueError) as error:
         mine = "TypeError" if isinstance(error, TypeError) else "ValueError", str(error), None
     errors, texts, notes = zip(*world.share(intent, mine), strict=True)
-    kind = TypeError if "TypeError" in errors else ValueError
+    kind = TypeError if "TypeError" in errors else LayoutError
     if len(set(texts)) > 1:
         rule = f"{intent.action} needs the same valid placement and sbp on every rank."
         raise kind(
@@ -74,7 +75,7 @@ def assemble(action: str, layout: Layout, offers: tuple[Offer, ...]) -> Offer:
     dtypes = {rank: f"dtype {offer.dtype}" for rank, offer in inside.items()}
     if len(set(dtypes.values())) > 1:
         rule = f"{action} needs the same dtype on every rank of the placement."
-        raise ValueError(per_rank(rule, dtypes, "Cast them to one dtype first, with x.to(dtype)."))
+        raise LayoutError(per_rank(rule, dtypes, "Cast them to one dtype first, with x.to(dtype)."))
     return Offer(
         _whole_shape(action, layout, {rank: offer.shape for rank, offer in inside.items()}),
         offers[layout.ranks[0]].dtype,
@@ -97,7 +98,7 @@ def check_copies(
 ) -> None:
     if not copies_agree(layout, shape, checksums):
         texts = {rank: f"checksum {value:08x}" for rank, value in checksums.items()}
-        raise ValueError(per_rank(rule, texts, way_out))
+        raise LayoutError(per_rank(rule, texts, way_out))
 
 
 def assume_equal(layout: Layout, offer: Offer) -> Offer:
@@ -114,9 +115,9 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def _whole_shape(action: str, layout: Layout, shapes: Mapping[int, Shape]) -> Shape:
-    def refuse(rule: str, way_out: str) -> ValueError:
+    def refuse(rule: str, way_out: str) -> LayoutError:
         values = {rank: f"shape {shape}" for rank, shape in shapes.items()}
-        return ValueError(per_rank(f"{action} to {layout} needs {rule}.", values, way_out))
+        return LayoutError(per_rank(f"{action} to {layout} needs {rule}.", values, way_out))
 
     first = shapes[layout.ranks[0]]
     if any(len(shape) != len(first) for shape in shapes.values()):

@@ -1,6 +1,5 @@
 """``__torch_function__``: what happens to a user's call before torch turns it into operators."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -10,13 +9,14 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from globaltensor._state.state import Borrowed, Cause
 from globaltensor._state.wrapper import Wrapper, common_placement, wrap
-from globaltensor._tensor.adoption import as_global
+from globaltensor._tensor.adoption import as_global, check_agreed
 from globaltensor._tensor.attention import attention
 from globaltensor._tensor.backward import BACKWARD_FUNCTIONS, backward, register_hook
 from globaltensor._tensor.bags import embedding_bag
 from globaltensor._tensor.contractions import einsum, tensordot
 from globaltensor._tensor.conversions import keep_layout_of_gradient, needs_grad, relayout
 from globaltensor._tensor.experts import with_split_experts
+from globaltensor._tensor.mode_state import innermost
 from globaltensor._tensor.multihead import multi_head_attention
 from globaltensor._tensor.products import linear, matmul
 from globaltensor._tensor.reshaping import RESHAPING
@@ -49,15 +49,6 @@ _QUERIES = frozenset(
     [getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES.split()]
     + [getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")]
 )
-
-
-class _Trust(threading.local):
-    """Whether local operands are read as broadcast, as they are inside ``global_mode``."""
-
-    is_given = False
-
-
-trust = _Trust()
 
 
 @never_compiled
@@ -183,7 +174,8 @@ def _prepared(
 
     def prepare(tensor: Any) -> Any:
         if isinstance(tensor, Wrapper):
-            if tensor._state.spec.layout.placement == placement or not needs_grad(tensor):
+            must_move = needs_grad(tensor) or (name == "__setitem__" and _picks_items(args[1]))
+            if tensor._state.spec.layout.placement == placement or not must_move:
                 return tensor
             return relayout(tensor, replicated(placement), Cause(name, is_operator=True))
         if is_transformed(tensor):  # it may stand for a global one, which dispatch will see
@@ -191,12 +183,8 @@ def _prepared(
         if tensor.is_meta and getattr(func, "namespace", None) == "prims":
             return tensor  # forward mode works out the shape of a product with a zero tangent
         is_number = not isinstance(tensor, cls._local_class) and tensor.ndim == 0
-        if not is_number and not trust.is_given:
-            raise RuntimeError(
-                f"{name} got a global tensor and a local one of shape {tuple(tensor.shape)}. "
-                "Convert the local one with to_global(x, placement, sbp), or run this code inside "
-                "`with global_mode(placement):`, which reads local tensors as broadcast."
-            )
+        if not is_number and innermost.mode.layout is None:
+            _admit_local(name, tensor, args, placement, isinstance(tensor, cls._local_class))
         if needs_grad(tensor):
             raise RuntimeError(
                 f"{name} got a global tensor and a local one that requires a gradient. "
@@ -205,6 +193,28 @@ def _prepared(
         return tensor if is_number else wrap(cls, Borrowed(tensor, placement, current_world()))
 
     return substitute(args, kwargs, [prepare(tensor) for tensor in tensors])
+
+
+def _picks_items(index: Any) -> bool:
+    """Torch writes through any other index with ``copy_``, which reads from any placement."""
+    parts = index if isinstance(index, tuple) else [index]
+    return not all(x is None or x is ... or type(x) in (int, slice) for x in parts)
+
+
+def _admit_local(
+    name: str, tensor: torch.Tensor, args: Sequence[Any], placement: Placement, is_ours: bool
+) -> None:
+    """Only ``copy_`` takes one, as from a state dict. One of our own class may be a piece."""
+    is_copied = name == "copy_" and tensor is not args[0]
+    if is_copied and not is_ours:
+        return check_agreed(tensor, placement, "the plain source of copy_")
+    raise RuntimeError(
+        f"{name} got a global tensor and a local one of shape {tuple(tensor.shape)}. "
+        "Convert the local one with to_global(x, placement, sbp), or run this code inside "
+        "`with global_mode(placement):`, which reads local tensors as broadcast."
+        + " For a checkpoint, use load(path, global_src_rank=0) or torch.load(path)."
+        * is_copied
+    )
 
 
 def _tensor_split(input: Any, indices: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -144,8 +144,7 @@ def check_convertible(tensor: torch.Tensor) -> None:
     """Refuse a tensor of which a change between local and global would lose something."""
     if hasattr(tensor, "device_mesh"):
         raise TypeError(
-            "A DTensor is no local tensor. To make a global tensor, convert its piece, "
-            "x.to_local(), or its whole value, x.full_tensor()."
+            "A DTensor is no local tensor. To make a global tensor of it, use from_dtensor(x)."
         )
     if is_transformed(tensor):
         raise TypeError(

@@ -13,8 +13,9 @@ from globaltensor._state.wrapper import AnyWrapper, Wrapper, state_of, wrap
 from globaltensor._tensor.assembly import agree_on_layout
 from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._torch_private import without_torch_function
-from globaltensor._values.box import Box
+from globaltensor._values.box import Box, extent
 from globaltensor._values.device import piece_device
+from globaltensor._values.errors import LayoutError
 from globaltensor._values.layout import Layout, check_split_dims, parse_layout
 from globaltensor._values.spec import spec_of
 from globaltensor._world.current import current_world
@@ -24,7 +25,6 @@ from globaltensor._world.interface import Intent
 Options = dict[str, Any]
 # Given the indices of a piece, a meta tensor like the whole and a device, returns the piece.
 PieceMaker = Callable[[Box, torch.Tensor, torch.device], torch.Tensor]
-_RANDOM = (torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal)
 
 
 @seen_by_modes
@@ -53,11 +53,28 @@ def copy_of(data: Any, requires_grad: bool = False, **options: Any) -> torch.Ten
     return torch.tensor(data, requires_grad=requires_grad, **options)
 
 
+def uninitialised(box: Box, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return like.new_empty(extent(box), device=device)
+
+
+def filled(value: complex) -> PieceMaker:
+    return lambda box, like, device: like.new_full(extent(box), value, device=device)
+
+
 def made_whole(
-    cls: type[AnyWrapper], make: Any, args: Sequence[Any], options: Options, layout: Layout
+    cls: type[AnyWrapper],
+    make: Any,
+    args: Sequence[Any],
+    options: Options,
+    layout: Layout,
+    is_default: bool = False,
 ) -> AnyWrapper:
-    """Run a torch factory on every rank, and keep each rank's piece."""
-    world, name, draws = current_world(), make.__name__, make in _RANDOM
+    """Run a torch factory on every rank, and keep each rank's piece.
+
+    A layout that is only a default splits no dimension that the result lacks.
+    """
+    world, name = current_world(), make.__name__
+    draws = name.startswith(("rand", "normal"))
     device = piece_device(layout.placement.type, world)
     shared = {key: value for key, value in options.items() if key not in ("generator", "device")}
     intent = Intent(name, f"with {list(args)} {shared or ''}".rstrip() if draws else "")
@@ -66,6 +83,7 @@ def made_whole(
         with drawing if draws else nullcontext(0) as seed:
             made = make(*args, **{**options, "device": device})
         whole = made.detach()
+        layout = layout.fitted_to(whole.ndim) if is_default else layout
         check_split_dims(layout, whole.shape)
         has_values = not draws and not name.startswith("empty")
         of_values = fingerprints.of_data(whole) if has_values else seed
@@ -110,7 +128,7 @@ def _from_data(
         world, Intent("tensor"), lambda: (_layout(placement, sbp, options), note)
     )
     if len(set(notes)) > 1:
-        raise ValueError(
+        raise LayoutError(
             per_rank(
                 "tensor takes the whole value, so data must be the same on every rank.",
                 dict(enumerate(notes)),
@@ -124,10 +142,10 @@ def _from_data(
 
 def _layout(placement: Any, sbp: Any, options: Options) -> Layout:
     if placement is None or sbp is None:
-        raise ValueError("A global tensor needs both placement and sbp, and a local one neither.")
+        raise LayoutError("A global tensor needs both placement and sbp, and a local one neither.")
     for name in ("device", "out"):
         if options.get(name) is not None:
-            raise ValueError(f"{name} is for local tensors. With a placement, leave it out.")
+            raise LayoutError(f"{name} is for local tensors. With a placement, leave it out.")
     return parse_layout(placement, sbp, current_world().size)
 
 

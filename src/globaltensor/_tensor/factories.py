@@ -1,15 +1,25 @@
 """New tensors: local ones, or global ones if a placement and an sbp are given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
 
 from globaltensor._naming import public
 from globaltensor._tensor.calls import adopt
-from globaltensor._tensor.creation import Options, PieceMaker, copy_of, made_global
+from globaltensor._tensor.creation import (
+    Options,
+    PieceMaker,
+    copy_of,
+    filled,
+    made_global,
+    uninitialised,
+)
+from globaltensor._tensor.templates import made_like
 from globaltensor._tensor.tensor import GlobalTensor, Tensor
-from globaltensor._values.arguments import tensors_in
+from globaltensor._torch_private import device_constructors
+from globaltensor._values.arguments import operands, tensors_in
 from globaltensor._values.box import Box, extent
 from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement
@@ -31,11 +41,7 @@ def empty(
     *size: Size, placement: Placement | None = None, sbp: SbpArgument | None = None, **options: Any
 ) -> Tensor:
     """Return a tensor whose values are not initialised."""
-
-    def piece(box: Box, like: torch.Tensor, device: torch.device) -> torch.Tensor:
-        return like.new_empty(extent(box), device=device)
-
-    return _made(torch.empty, size, options, placement, sbp, piece)
+    return _made(torch.empty, size, options, placement, sbp, uninitialised)
 
 
 @public("globaltensor.zeros")
@@ -43,7 +49,7 @@ def zeros(
     *size: Size, placement: Placement | None = None, sbp: SbpArgument | None = None, **options: Any
 ) -> Tensor:
     """Return a tensor of zeros."""
-    return _made(torch.zeros, size, options, placement, sbp, _filled(0))
+    return _made(torch.zeros, size, options, placement, sbp, filled(0))
 
 
 @public("globaltensor.ones")
@@ -51,7 +57,7 @@ def ones(
     *size: Size, placement: Placement | None = None, sbp: SbpArgument | None = None, **options: Any
 ) -> Tensor:
     """Return a tensor of ones."""
-    return _made(torch.ones, size, options, placement, sbp, _filled(1))
+    return _made(torch.ones, size, options, placement, sbp, filled(1))
 
 
 @public("globaltensor.full")
@@ -64,11 +70,7 @@ def full(
     **options: Any,
 ) -> Tensor:
     """Return a tensor in which every element is ``fill_value``."""
-    return _made(torch.full, (size, fill_value), options, placement, sbp, _filled(fill_value))
-
-
-def _filled(value: complex) -> PieceMaker:
-    return lambda box, like, device: like.new_full(extent(box), value, device=device)
+    return _made(torch.full, (size, fill_value), options, placement, sbp, filled(fill_value))
 
 
 @public("globaltensor.arange")
@@ -185,6 +187,28 @@ def randperm(
 ) -> Tensor:
     """Return the integers below ``n`` in random order."""
     return _made(torch.randperm, (n,), options, placement, sbp)
+
+
+def taking_layout(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let any other factory of torch's take ``placement`` and ``sbp`` too."""
+
+    def from_template(input: Any, *args: Any, **options: Any) -> Any:
+        return made_like(GlobalTensor, function, input, args, options)
+
+    def from_numbers(*args: Any, placement: Any = None, sbp: Any = None, **options: Any) -> Any:
+        if (placement is not None or sbp is not None) and operands(args, options):
+            raise TypeError(
+                f"With a placement, {function.__name__} takes numbers and no tensors. Leave the "
+                "layout out, and convert the tensors or the result with to_global."
+            )
+        return _made(function, args, options, placement, sbp)
+
+    if function.__name__.endswith("_like"):
+        return wraps(function)(from_template)
+    is_factory = function in device_constructors() or function is torch.normal
+    # These two may return their argument, so they are conversions.
+    is_factory &= function not in (torch.as_tensor, torch.asarray)
+    return wraps(function)(from_numbers) if is_factory else function
 
 
 def _made(

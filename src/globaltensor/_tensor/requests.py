@@ -19,6 +19,7 @@ from globaltensor._tensor.assembly import (
 )
 from globaltensor._tensor.conversions import from_pieces, relayout
 from globaltensor._values.box import Shape
+from globaltensor._values.errors import LayoutError
 from globaltensor._values.knowledge import is_known
 from globaltensor._values.layout import Layout, check_split_dims, parse_layout
 from globaltensor._world.current import current_world
@@ -40,7 +41,7 @@ def local_to_global(
     def parse() -> tuple[Layout, tuple[Offer, Claim]]:
         nonlocal twin
         if placement is None or sbp is None:
-            raise ValueError(
+            raise LayoutError(
                 "A local tensor needs both a placement and an sbp to become global, as in "
                 'x.to_global(placement("cpu", [0, 1]), sbp.split(0)).'
             )
@@ -59,7 +60,7 @@ def local_to_global(
         layout, notes = agree_on_layout(world, intent, parse)
         whole = assemble("to_global", layout, tuple(offer for offer, _ in notes))
         claims = {rank: notes[rank][1] for rank in layout.ranks}
-    if not _are_twins(layout, whole.shape, claims):
+    if not are_twins(layout, whole.shape, claims):
         twin, copy = None, copy or _needs_copy(claims.values())
     world.serial = whole.serial + 1
     spec, needs_grad = whole.spec(layout), whole.requires_grad
@@ -76,7 +77,7 @@ def _needs_no_asking(layout: Layout, world_size: int) -> bool:
     return len(layout.ranks) == world_size and not layout.has_copies
 
 
-def _are_twins(layout: Layout, shape: Shape, claims: dict[int, Claim]) -> bool:
+def are_twins(layout: Layout, shape: Shape, claims: dict[int, Claim]) -> bool:
     places = {claim.place for claim in claims.values()}
     data = {rank: claim.checksum for rank, claim in claims.items() if claim.checksum is not None}
     return len(places) == 1 and None not in places and copies_agree(layout, shape, data)
@@ -84,7 +85,7 @@ def _are_twins(layout: Layout, shape: Shape, claims: dict[int, Claim]) -> bool:
 
 def _needs_copy(claims: Collection[Claim]) -> bool:
     if any(claim.would_drift and claim.is_tied_parameter for claim in claims):
-        raise ValueError(
+        raise LayoutError(
             "This parameter shares memory with one that is global already, and the two cannot stay "
             "tied. Give them the same placement and sbp, and convert the larger one first. To "
             "untie them, pass copy=True to globaltensor.to_global."
@@ -107,5 +108,5 @@ def global_to_global(
     if check_meta:
         intent = Intent("to_global", "with check_meta", state.fingerprint())
         agree_on_layout(world, intent, lambda: (parse(placement, sbp), None))
-    grad_layout = None if grad_sbp is None else parse(None, grad_sbp)
+    grad_layout = None if grad_sbp in (None, (), []) else parse(None, grad_sbp)
     return relayout(tensor, parse(placement, sbp), TO_GLOBAL, grad_layout, copy)

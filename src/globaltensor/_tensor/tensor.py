@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import numpy.typing as npt
@@ -12,7 +13,15 @@ from globaltensor._ops.dispatch import dispatch
 from globaltensor._state.ledger import ledger_of
 from globaltensor._state.state import Cause
 from globaltensor._state.wrapper import Wrapper, rebind, state_of, wrap
-from globaltensor._tensor import calls, conversions, creation, printing, requests
+from globaltensor._tensor import (
+    calls,
+    checkpoint_hooks,
+    conversions,
+    identity,
+    printing,
+    requests,
+    templates,
+)
 from globaltensor._tensor.adoption import as_global_if_agreed
 from globaltensor._tensor.interception import seen_by_modes
 from globaltensor._torch_private import (
@@ -22,14 +31,48 @@ from globaltensor._torch_private import (
     without_torch_function,
 )
 from globaltensor._values.arguments import tensors_in
-from globaltensor._values.layout import SbpArgument, replicated
+from globaltensor._values.layout import SbpArgument
 from globaltensor._values.placement import Placement
 from globaltensor._values.sbp import Sbp
+
+_TO_COMPUTE = "Use to_local() for this rank's piece, or numpy() for the whole value."
+_TO_SAVE = (
+    "To save a model, call state = globaltensor.full_state_dict(model) on every rank, and then "
+    "save that on rank 0, as in model.save_pretrained(folder, state_dict=state)."
+)
+
+
+def _new(name: str, summary: str) -> Callable[..., "Tensor"]:
+    """Return a method that is torch's, but for ``placement`` and ``sbp``."""
+    function = getattr(torch.Tensor, name)
+
+    def method(
+        x: torch.Tensor,
+        *args: Any,
+        placement: Placement | None = None,
+        sbp: SbpArgument | None = None,
+        **options: Any,
+    ) -> "Tensor":
+        if name == "new_tensor" and isinstance(x, GlobalTensor):  # torch's would make a local one
+            placement, options = placement or x.placement, {**options, "device": None}
+        elif not args and not {"size", "data"} & options.keys():
+            args = (x.shape,)
+        options |= {"placement": placement, "sbp": sbp}
+        return templates.made_like(GlobalTensor, function, x, args, options)  # type: ignore[no-any-return]
+
+    method.__doc__ = summary
+    return public(f"globaltensor.{name}")(method)
 
 
 @public("globaltensor.Tensor")
 class Tensor(torch.Tensor):
     """A ``torch.Tensor`` that is either local to one rank or global over a placement."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        local = partial(super().__new__, cls)
+        if cls is not Tensor:  # a global tensor could not be of the user's subclass
+            return local(*args, **options)
+        return templates.constructed(GlobalTensor, local, None, args, options)  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,6 +87,16 @@ class Tensor(torch.Tensor):
     def is_local(self) -> bool:
         """Whether this is a local tensor."""
         return not self.is_global
+
+    @property
+    def is_eager(self) -> bool:
+        """Always true, as there is no graph mode."""
+        return True
+
+    @property
+    def is_lazy(self) -> bool:
+        """Always false, as there is no graph mode."""
+        return False
 
     @property
     def placement(self) -> Placement:
@@ -109,6 +162,20 @@ class Tensor(torch.Tensor):
             "to_consistent has been removed. Use to_global, with the same arguments."
         )
 
+    def global_id(self) -> int:
+        """Return a number that stands for this global tensor on every rank."""
+        return identity.global_id(_as_global(self, "global_id"))
+
+    def check_meta_consistency(self) -> None:
+        """Raise unless this global tensor has the same dtype, shape and layout on every rank."""
+        identity.check_meta_consistency(_as_global(self, "check_meta_consistency"))
+
+    new_empty = _new("new_empty", "Return an uninitialised tensor with the dtype of ``x``.")
+    new_zeros = _new("new_zeros", "Return a tensor of zeros with the dtype of ``x``.")
+    new_ones = _new("new_ones", "Return a tensor of ones with the dtype of ``x``.")
+    new_full = _new("new_full", "Return a tensor of one value with the dtype of ``x``.")
+    new_tensor = _new("new_tensor", "Return a copy of some data with the dtype of ``x``.")
+
     def numpy(self, *, force: bool = False) -> npt.NDArray[Any]:
         """Return the whole value as a NumPy array."""
         return self._whole("numpy").numpy(force=True)
@@ -171,11 +238,10 @@ class Tensor(torch.Tensor):
             return self.detach()
 
 
-def _needs_one_buffer(name: str) -> Callable[..., NoReturn]:
+def _needs_one_buffer(name: str, way_out: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
-            f"{name} needs a tensor's memory, but a global tensor's is spread over ranks. "
-            "Use to_local() for this rank's piece, or numpy() for the whole value."
+            f"{name} needs a tensor's memory, but a global tensor's is spread over ranks. {way_out}"
         )
 
     return refuse
@@ -198,6 +264,10 @@ class GlobalTensor(Wrapper, Tensor):
     __torch_function__ = classmethod(calls.call_on_global)
     __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
     _local_class = Tensor
+
+    __create_write_items__ = checkpoint_hooks.plan_writes
+    __create_chunk_list__ = checkpoint_hooks.plan_reads
+    __get_tensor_shard__ = checkpoint_hooks.piece_for_checkpoint
 
     @property
     def data(self) -> torch.Tensor:
@@ -225,15 +295,6 @@ class GlobalTensor(Wrapper, Tensor):
     def data_ptr(self) -> int:
         return self._state.piece.data_ptr()
 
-    def new_tensor(self, data: Any, **options: Any) -> Tensor:  # type: ignore[override]
-        layout = replicated(self.placement)
-        options = {"dtype": self.dtype, **options, "device": None}
-        made = creation.made_global(
-            GlobalTensor, creation.copy_of, [data], options, layout.placement, layout.sbp
-        )
-        kept = self._state.spec.layout.inherited_by(made.ndim)
-        return made.detach().to_global(sbp=kept.sbp).requires_grad_(made.requires_grad)  # type: ignore[attr-defined, no-any-return]
-
 
 def _mark_as_weight(tensor: GlobalTensor, is_parameter: bool) -> None:
     vars(tensor)[PARAMETER_MARK] = is_parameter
@@ -246,8 +307,10 @@ setattr(
     PARAMETER_MARK,
     property(lambda x: vars(x).get(PARAMETER_MARK, False), _mark_as_weight),
 )
-for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_", "untyped_storage"):
-    setattr(GlobalTensor, _name, _needs_one_buffer(_name))
+for _name in ("__dlpack__", "apply_", "map_", "map2_", "share_memory_"):
+    setattr(GlobalTensor, _name, _needs_one_buffer(_name, _TO_COMPUTE))
+for _name in ("storage", "untyped_storage"):  # which is what libraries ask for when they save
+    setattr(GlobalTensor, _name, _needs_one_buffer(_name, _TO_SAVE))
 for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
     setattr(GlobalTensor, _name, _reads_number(_name))
 

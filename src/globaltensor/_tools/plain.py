@@ -108,6 +108,12 @@ class Whole(Tensor):
     def sbp(self) -> tuple[Sbp, ...]:
         return self._layout.sbp if self._layout else super().sbp
 
+    def global_id(self) -> int:
+        return id(self) if self._layout else super().global_id()
+
+    def check_meta_consistency(self) -> None:
+        return None if self._layout else super().check_meta_consistency()
+
     def global_to_global(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.to_global(*args, **kwargs)
 
@@ -174,8 +180,8 @@ class PlainRun(Interceptor):
         return as_whole(made, _changed(None, placement, sbp))
 
     @contextmanager
-    def _global_mode(self, placement: Placement) -> Iterator[None]:
-        outer, self._mode_layout = self._mode_layout, replicated(placement)
+    def _global_mode(self, layout: Layout | None) -> Iterator[None]:
+        outer, self._mode_layout = self._mode_layout, layout
         try:
             yield
         finally:

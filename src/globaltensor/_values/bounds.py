@@ -23,9 +23,13 @@ def bounds(layout: Layout, shape: Shape) -> tuple[Integers, Integers]:
     starts = np.zeros_like(sizes)
     for sbp, parts, indices in zip(layout.sbp, grid, np.indices(grid), strict=True):
         if (dim := split_dim(sbp)) is not None:
-            index, (size, extra) = indices.ravel(), np.divmod(sizes[:, dim], parts)
-            starts[:, dim] += index * size + np.minimum(index, extra)
-            sizes[:, dim] = size + (index < extra)
+            ends, length = indices.ravel() + np.array([[0], [1]]), sizes[:, dim]
+            if layout.is_chunked:
+                start, stop = np.minimum(ends * -(-length // parts), length)
+            else:
+                start, stop = ends * (length // parts) + np.minimum(ends, length % parts)
+            starts[:, dim] += start
+            sizes[:, dim] = stop - start
     if layout.window is None:
         return starts, starts + sizes
     starts -= np.array([part.start for part in layout.window[1]], np.int64)

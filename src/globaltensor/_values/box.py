@@ -25,6 +25,12 @@ def cut(box: Box, dim: int, parts: int, index: int) -> Box:
     return (*box[:dim], range(start, start + size + (index < extra)), *box[dim + 1 :])
 
 
+def chunk(box: Box, dim: int, parts: int, index: int) -> Box:
+    """Return one of ``parts`` pieces, which have one size for as long as the elements last."""
+    size = -(-len(box[dim]) // parts)
+    return (*box[:dim], box[dim][index * size : (index + 1) * size], *box[dim + 1 :])
+
+
 def overlap(first: Box, second: Box) -> Box:
     return tuple(
         range(max(a.start, b.start), min(a.stop, b.stop))

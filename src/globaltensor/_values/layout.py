@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from globaltensor._values.box import Box, Shape, cut, extent, relative, whole
+from globaltensor._values.box import Box, Shape, chunk, cut, extent, relative, whole
+from globaltensor._values.errors import LayoutError
 from globaltensor._values.placement import (
     Placement,
     grid_shape,
@@ -26,6 +27,8 @@ class Layout(NamedTuple):
     sbp: tuple[Sbp, ...]
     # For a part of a larger tensor, whose cuts it keeps: that tensor's shape, and the part.
     window: tuple[Shape, Box] | None = None
+    # Whether splits are cut as by `torch.chunk`, on the way to or from a DTensor.
+    is_chunked: bool = False
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -90,8 +93,12 @@ class Layout(NamedTuple):
 
     def inherited_by(self, ndim: int) -> "Layout":
         """Keep the splits that a tensor with ``ndim`` dimensions can have. The rest becomes B."""
-        kept = (sbp if split_dim(sbp) in range(ndim) else broadcast for sbp in self.sbp)
-        return Layout(self.placement, tuple(kept))
+        return self.fitted_to(ndim).summed()
+
+    def fitted_to(self, ndim: int) -> "Layout":
+        """Return the layout that has B in place of each split of a dimension from ``ndim`` on."""
+        dims = map(split_dim, self.sbp)
+        return self.without_splits([dim for dim in dims if dim is not None and dim >= ndim])
 
     def dual(self) -> "Layout":
         """Return the layout in which the gradients of the pieces make up the gradient."""
@@ -110,7 +117,7 @@ def _box(layout: Layout, shape: Shape, rank: int) -> Box | None:
     box = whole(layout.window[0] if layout.window else shape)
     for sbp, size, index in zip(layout.sbp, grid_shape(layout.placement), coordinates, strict=True):
         if (dim := split_dim(sbp)) is not None:
-            box = cut(box, dim, size, index)
+            box = (chunk if layout.is_chunked else cut)(box, dim, size, index)
     return relative(box, layout.window[1]) if layout.window else box
 
 
@@ -145,13 +152,13 @@ def parse_layout(placement: Any, sbp: Any, world_size: int) -> Layout:
             f"not {sbp!r}."
         )
     if (highest := max(members(placement))) >= world_size:
-        raise ValueError(
+        raise LayoutError(
             f"Every rank of a placement must exist, but {in_short(placement)} has rank {highest} "
             f"and the world size is {world_size}. Use ranks below {world_size}, or start more: "
             + _way_to_start(highest + 1)
         )
     if len(entries) != (axes := len(grid_shape(placement))):
-        raise ValueError(
+        raise LayoutError(
             "sbp needs one entry for each dimension of the placement's grid, but "
             f"{in_short(placement)} has {axes} and sbp={list(entries)} has {len(entries)}. "
             f"Pass {axes} of them, such as sbp={[broadcast] * axes}."
@@ -169,7 +176,7 @@ def check_split_dims(layout: Layout, shape: Shape) -> None:
     for sbp in layout.sbp:
         if (dim := split_dim(sbp)) is not None and dim >= len(shape):
             choice = f"split a dimension below {len(shape)}, or use" if shape else "use"
-            raise ValueError(
+            raise LayoutError(
                 f"The split dimension is out of range: {sbp} needs at least {dim + 1} "
                 f"dimension{'s' * (dim > 0)}, but the shape is {tuple(shape)}. "
                 f"Instead, {choice} sbp.broadcast."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from globaltensor._naming import public
+from globaltensor._values.errors import LayoutError
 
 
 @public("globaltensor.sbp.sbp")
@@ -40,7 +41,7 @@ def split(dim: int | None = None, *, axis: int | None = None) -> Sbp:
     if given is None or isinstance(given, bool) or not hasattr(given, "__index__"):
         raise TypeError(f"The dimension of a split must be an integer, not {given!r}.")
     if given < 0:
-        raise ValueError(
+        raise LayoutError(
             f"The dimension of a split cannot be negative, but it is {given}. "
             f"Count from the front: split(x.ndim - {-given})."
         )

@@ -1,5 +1,6 @@
 """Which world the calling code belongs to."""
 
+import os
 import sys
 import threading
 import warnings
@@ -68,6 +69,15 @@ _joining = threading.Lock()
 def current_world() -> World:
     """Return the calling rank's world."""
     return this_thread.world or baton_holder or _this_process or _join_job()
+
+
+def count_nodes() -> int:
+    """Return on how many machines the launcher says that the world runs."""
+    world = current_world()
+    if not isinstance(world, ProcessWorld | _Child):
+        return 1
+    on_each = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    return int(os.environ.get("GROUP_WORLD_SIZE", -(-world.size // on_each)))
 
 
 def in_dry_run() -> bool:

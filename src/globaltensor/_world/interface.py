@@ -59,6 +59,8 @@ class World(ABC):
         self.is_idle = False
         # The tools that are watching this rank's work.
         self.observers: tuple[Any, ...] = ()
+        # The meshes made for DTensors. They are kept, as each has process groups of its own.
+        self.meshes: dict[Any, Any] = {}
 
     def is_halted(self) -> bool:
         """Return whether the program stands still, so that no other rank would answer this one."""

@@ -108,12 +108,17 @@ add_docstr(
         type: ``"cpu"``, ``"cuda"`` or ``"meta"``, without an index. A tensor on ``"meta"`` has a
             shape and no data.
         ranks: A list, tuple, range or array of ranks, nested for a grid with several axes. The
-            order holds: the *first rank* is the first one written.
+            order holds: the *first rank* is the first one written. OneFlow's older form, a dict
+            from each node to local ranks on it, works too.
+        hierarchy: The shape of the grid, if it is not that of ``ranks``.
+        device_type: Another name for ``type``.
+        device_ids: Another name for ``ranks``.
 
     Raises:
         TypeError: If the ranks are not a sequence of integers.
         ValueError: If the type is unknown, or the grid is empty or ragged, or has a negative or
-            repeated rank. A rank beyond the world is refused only when a tensor is placed on it.
+            repeated rank, or does not fill ``hierarchy``, or if a dict names a device that the
+            world lacks. In a list, such a rank is refused only when a tensor is placed on it.
 
     Example:
         >>> import globaltensor as flow
@@ -166,6 +171,29 @@ add_docstr(
         (2, 3)
         >>> flow.placement("cpu", grid.ranks[1])
         placement(type="cpu", ranks=[3, 4, 5])
+    """,
+)
+
+add_docstr(
+    placement.device_type,
+    """OneFlow's older name for :attr:`type`.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> flow.placement(device_type="cpu", device_ids={0: [0, 1]}).device_type
+        'cpu'
+    """,
+)
+
+add_docstr(
+    placement.hierarchy,
+    """OneFlow's older name for ``ranks.shape``.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> grid = flow.placement("cpu", range(6), hierarchy=(2, 3))
+        >>> grid.hierarchy, grid.ranks.tolist()
+        (torch.Size([2, 3]), [[0, 1, 2], [3, 4, 5]])
     """,
 )
 

@@ -1,7 +1,8 @@
 """The specification of checkpoints, and of the copy between devices."""
 
 from globaltensor._docstrings import add_docstr
-from globaltensor._nn.checkpoints import load, load_state_dict, save
+from globaltensor._nn.checkpoints import full_state_dict, load, load_state_dict, save
+from globaltensor._nn.pretrained import load_safetensors
 from globaltensor._world.copy import copy
 
 add_docstr(
@@ -66,11 +67,15 @@ add_docstr(
         path: A file from :func:`save`, or one from ``torch.save`` with the same kinds of content.
             Only the reading rank looks at it.
         global_src_rank: The rank that reads.
+        map_location: Where the tensors go after that. A device moves local tensors, and changes the
+            type of a global one's placement. A placement makes every tensor broadcast on it, and
+            every rank must pass the same.
 
     Returns:
         The saved object. Its tensors require no gradient.
 
     Raises:
+        TypeError: If ``map_location`` is neither a device nor a placement.
         OSError: If the file is missing or cannot be opened. With ``global_src_rank``, every rank
             raises it.
         ValueError: If the file is damaged, holds other objects, or has containers that are nested
@@ -92,6 +97,8 @@ add_docstr(
         >>> x.to_global(flow.placement("cpu", [0, 1]), flow.sbp.split(0)).to_local()
         [rank 0] tensor([0, 1])
         [rank 1] tensor([2, 3])
+        >>> flow.load(path, 1, map_location=flow.placement("cpu", [0, 1])).to_local()
+        tensor([0, 1, 2, 3])
         >>> folder.cleanup()
         >>> flow.load(path, global_src_rank=1)
         Traceback (most recent call last):
@@ -132,6 +139,94 @@ add_docstr(
         >>> flow.load_state_dict(after, before.state_dict())
         >>> after.state[new]["momentum_buffer"].to_local()
         tensor([3., 3.])
+    """,
+)
+
+add_docstr(
+    load_safetensors,
+    """Fill a global module from a safetensors checkpoint, of which each rank reads its pieces.
+
+    Every parameter and buffer keeps its ranks, its SBP and its dtype. Tied ones stay tied, and the
+    checkpoint needs only one of their names. This needs the extra ``safetensors``.
+
+    Args:
+        module: A global module, which may be on a ``"meta"`` placement.
+        path: A ``.safetensors`` file, an index of such files, or a folder that holds either, as
+            ``save_pretrained`` writes it. Every rank must be able to read it.
+        strict: Whether a name that only the module or only the checkpoint has is an error.
+        device: The type of placement, ``"cpu"`` or ``"cuda"``, for what is on ``"meta"``.
+
+    Returns:
+        The names that the checkpoint lacks and those that the module lacks, as ``missing_keys`` and
+        ``unexpected_keys``. The missing tensors are as they were, also if that is on ``"meta"``.
+
+    Raises:
+        ValueError: If names or shapes do not fit, tied tensors differ in the checkpoint, a file is
+            damaged, or a tensor of the module is local. The module is then unchanged.
+        OSError: If a rank cannot read a file.
+        ImportError: If ``safetensors`` is not installed.
+
+    Note:
+        Every rank must make this call, and all raise the same error. No data is sent.
+
+    Note:
+        Parameters on ``"meta"`` are **replaced**, so create the optimizer afterwards. A buffer that
+        is not persistent is in no checkpoint. On ``"meta"`` it counts as missing, unless a model of
+        ``transformers`` around it can compute it, as it can the frequencies of a rotary embedding.
+
+    Example:
+        >>> import os, tempfile, torch
+        >>> from safetensors.torch import save_file
+        >>> import globaltensor as flow
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> path = os.path.join(folder.name, "model.safetensors")
+        >>> save_file({"weight": torch.tensor([[1.0, 2.0], [3.0, 4.0]])}, path)
+        >>> layer = flow.nn.Linear(2, 2, device="meta")
+        >>> _ = layer.to_global(flow.placement.all("meta"), flow.sbp.broadcast)
+        >>> _ = layer.to_global(sbp=flow.sbp.split(0))
+        >>> flow.load_safetensors(layer, path)
+        Traceback (most recent call last):
+        ValueError: load_safetensors failed on ranks 0, 1: The checkpoint does not fit the module...
+          missing: bias
+        ...
+        >>> flow.load_safetensors(layer, path, strict=False).missing_keys
+        ['bias']
+        >>> layer.weight.detach().to_local()
+        [rank 0] tensor([[1., 2.]])
+        [rank 1] tensor([[3., 4.]])
+        >>> folder.cleanup()
+    """,
+)
+
+add_docstr(
+    full_state_dict,
+    """Return a module's state dict with plain, whole tensors on one rank, and ``{}`` on others.
+
+    It is what ``save_pretrained(folder, state_dict=...)``, ``torch.save`` and a plain module's
+    ``load_state_dict`` take. Tied parameters are one tensor under several names.
+
+    Args:
+        module: The module.
+        rank: The rank that gets the tensors. Global ones arrive there as copies on the CPU. Local
+            ones are its own, detached.
+
+    Raises:
+        TypeError: If ``module`` is not a module.
+        ValueError: If ``rank`` is not a rank of the world or differs between ranks, or if the
+            ranks' copies of a broadcast tensor differ.
+        RuntimeError: If a global tensor is on ``"meta"``.
+
+    Note:
+        Every rank must make this call. Tensors are gathered one at a time, straight to ``rank``,
+        which alone needs memory for the whole model.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> layer = flow.nn.Linear(2, 4).to_global(flow.placement.all("cpu"), flow.sbp.broadcast)
+        >>> state = flow.full_state_dict(layer.to_global(sbp=flow.sbp.split(0)))
+        >>> {name: tuple(tensor.shape) for name, tensor in state.items()}
+        [rank 0] {'weight': (4, 2), 'bias': (4,)}
+        [rank 1] {}
     """,
 )
 

@@ -7,6 +7,11 @@ from globaltensor import (
     eye,
     full,
     linspace,
+    new_empty,
+    new_full,
+    new_ones,
+    new_tensor,
+    new_zeros,
     ones,
     rand,
     randint,
@@ -312,5 +317,71 @@ add_docstr(
         >>> order = flow.randperm(6, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
         >>> len(order.to_local()), sorted(order.tolist())
         (3, [0, 1, 2, 3, 4, 5])
+    """,
+)
+
+add_docstr(
+    new_empty,
+    """Return an uninitialised tensor with the dtype of ``x``.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> x = flow.ones(2, dtype=flow.int8, placement=both, sbp=flow.sbp.split(0))
+        >>> y = x.new_empty(4, 3)
+        >>> y.dtype, y.to_local().shape
+        (torch.int8, torch.Size([2, 3]))
+    """,
+)
+
+add_docstr(
+    new_zeros,
+    """Return a tensor of zeros with the dtype of ``x``.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> flow.tensor([7]).new_zeros(3, placement=both, sbp=flow.sbp.split(0)).to_local()
+        [rank 0] tensor([0, 0])
+        [rank 1] tensor([0])
+    """,
+)
+
+add_docstr(
+    new_ones,
+    """Return a tensor of ones with the dtype of ``x``.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> x = flow.arange(4, placement=both, sbp=flow.sbp.split(0))
+        >>> flow.new_ones(x, sbp=flow.sbp.broadcast).to_local()
+        tensor([1, 1, 1, 1])
+    """,
+)
+
+add_docstr(
+    new_full,
+    """Return a tensor of one value with the dtype of ``x``.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> flow.ones(1).new_full((4,), 7, placement=both, sbp=flow.sbp.split(0)).to_local()
+        tensor([7., 7.])
+    """,
+)
+
+add_docstr(
+    new_tensor,
+    """Return a copy of some data with the dtype of ``x``.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> x = flow.ones(4, placement=both, sbp=flow.sbp.split(0))
+        >>> x.new_tensor([5, 6]).to_local()
+        [rank 0] tensor([5.])
+        [rank 1] tensor([6.])
     """,
 )

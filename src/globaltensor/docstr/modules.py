@@ -8,7 +8,8 @@ add_docstr(
 
     Each layer of ``torch.nn`` is here under the same name, as a subclass of torch's layer and of
     :class:`Module`. It can be pickled, and its parameters are :class:`~globaltensor.Tensor`
-    objects. Other names, such as ``Parameter``, ``functional`` and ``init``, are torch's own.
+    objects. Other names, such as ``Parameter``, ``functional`` and ``init``, are torch's own,
+    apart from :mod:`~globaltensor.nn.parallel`.
 
     Example:
         >>> import torch
@@ -231,25 +232,13 @@ add_docstr(
 
 add_docstr(
     utils,
-    """``global_view``, and the modules of ``torch.utils``.
+    """``global_view``, ``data``, and the other modules of ``torch.utils``.
 
     Example:
         >>> import torch
         >>> import globaltensor as flow
-        >>> flow.utils.data is torch.utils.data
+        >>> flow.utils.hooks is torch.utils.hooks
         True
-    """,
-)
-
-add_docstr(
-    utils.global_view,
-    """OneFlow's names for ``globaltensor.to_global`` and ``globaltensor.to_local``.
-
-    Example:
-        >>> import globaltensor as flow
-        >>> from globaltensor.utils import global_view
-        >>> global_view.to_global is flow.to_global, global_view.to_local is flow.to_local
-        (True, True)
     """,
 )
 

@@ -1,7 +1,7 @@
 """The specification of the package itself, and of ``add_docstr``."""
 
 import globaltensor
-from globaltensor import add_docstr
+from globaltensor import add_docstr, matmul
 
 add_docstr(
     globaltensor,
@@ -9,16 +9,18 @@ add_docstr(
 
     A public name that this package does not define is torch's, and means what it means there.
 
-    - A **function**, such as ``matmul``, ``from_numpy`` or ``zeros_like``, calls torch's and
-      returns a :class:`Tensor` in place of a plain tensor.
+    - A **function**, such as ``relu``, ``from_numpy`` or ``zeros_like``, calls torch's and
+      returns a :class:`Tensor` in place of a plain tensor. So do ``FloatTensor`` and its kin. A
+      :ref:`factory <other-factories>` also takes ``placement`` and ``sbp``.
     - **Anything else**, such as ``float32``, ``no_grad``, ``optim`` or ``autograd``, is the very
       same object. The exception is ``distributed``, which holds only the launcher.
 
-    Torch itself is never patched. Its functions accept global tensors too, so ``torch.matmul``
-    and ``globaltensor.matmul`` differ only in the class of the result of plain inputs.
+    Torch itself is never patched. Its functions accept global tensors too, so ``torch.relu``
+    and ``globaltensor.relu`` differ only in the class of the result of plain inputs.
 
     Raises:
-        AttributeError: If torch has no such name either.
+        AttributeError: If torch has no such name either. For OneFlow's ``_C`` and ``nn.Graph``, the
+            error says that they are not provided.
 
     Example:
         >>> import numpy as np
@@ -31,6 +33,34 @@ add_docstr(
         ([1, 0, 1, 0], [1, 0, 1, 0])
         >>> flow.optim.SGD is torch.optim.SGD
         True
+    """,
+)
+
+add_docstr(
+    matmul,
+    """Return ``alpha`` times the matrix product, for which either factor may be transposed.
+
+    With only the two factors, this is ``torch.matmul``.
+
+    Args:
+        input: The first factor.
+        other: The second factor.
+        transpose_a: Whether the last two dimensions of ``input`` first change places.
+        transpose_b: The same for ``other``.
+        alpha: The number by which the product is multiplied.
+        out: A tensor to write the result into.
+
+    Raises:
+        RuntimeError: If the shapes do not fit, or a vector is to be transposed.
+        ValueError: If the factors are integers and ``alpha`` is not a whole number.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> both = flow.placement("cpu", ranks=[0, 1])
+        >>> x = flow.tensor([[1, 2], [3, 4]], placement=both, sbp=flow.sbp.split(1))
+        >>> y = flow.matmul(x, x, transpose_b=True, alpha=10)
+        >>> y.tolist(), y.sbp
+        ([[50, 110], [110, 250]], (sbp.partial_sum,))
     """,
 )
 

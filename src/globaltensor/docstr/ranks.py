@@ -59,6 +59,20 @@ add_docstr(
 )
 
 add_docstr(
+    env.get_node_size,
+    """Return on how many machines the ranks run.
+
+    On processes it is what the launcher says: ``GROUP_WORLD_SIZE``, or else the world size divided
+    by ``LOCAL_WORLD_SIZE``. Without either variable, and on simulated ranks, it is 1.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> flow.env.get_node_size()
+        1
+    """,
+)
+
+add_docstr(
     env.all_device_placement,
     """Return the placement with every rank of the world on one axis.
 
@@ -66,6 +80,7 @@ add_docstr(
 
     Args:
         type: The type of device.
+        device_type: Another name for ``type``.
 
     Raises:
         ValueError: If the type is unknown.

@@ -1,6 +1,6 @@
 """The specification of ``Tensor``."""
 
-from globaltensor import Tensor, add_docstr
+from globaltensor import Tensor, add_docstr, global_to_global, local_to_global
 
 add_docstr(
     Tensor,
@@ -14,6 +14,8 @@ add_docstr(
 
     Torch's functions, methods, layers, optimizers and autograd work on both kinds. On global
     tensors they give the value that a single process would, whatever the layout.
+
+    Calling the class :ref:`makes a tensor <other-factories>` from sizes or from data.
 
     Raises:
         RuntimeError: If an operator gets both global and local tensors, or global tensors on
@@ -298,6 +300,97 @@ add_docstr(
         >>> x = flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)
         >>> x.is_local, x.to_local().is_local
         (False, True)
+    """,
+)
+
+add_docstr(
+    Tensor.is_eager,
+    """Always true, as there is no graph mode.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> flow.ones(2).is_eager
+        True
+    """,
+)
+
+add_docstr(
+    Tensor.is_lazy,
+    """Always false, as there is no graph mode.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> flow.ones(2).is_lazy
+        False
+    """,
+)
+
+add_docstr(
+    Tensor.global_id,
+    """Return a number that stands for this global tensor on every rank.
+
+    It stays the same for as long as the tensor lives, and other tensors have other numbers.
+
+    Raises:
+        RuntimeError: If this tensor is local.
+
+    Note:
+        This does not communicate. The number is given at the first call, and depends on how the
+        value was computed. So ranks agree on it if they first ask at the same point of the program.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+        >>> x.global_id() == x.add_(1).global_id(), x.global_id() == x.clone().global_id()
+        (True, False)
+    """,
+)
+
+add_docstr(
+    Tensor.check_meta_consistency,
+    """Raise unless this global tensor has the same dtype, shape and layout on every rank.
+
+    Raises:
+        RuntimeError: If this tensor is local.
+        ValueError: If the ranks disagree, as they can after ``check_meta=False``.
+
+    Note:
+        Every rank of the world must make this call. No data is sent.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> mine = flow.ones(2 - flow.env.get_rank())
+        >>> x = mine.to_global(flow.placement.all("cpu"), flow.sbp.split(0), check_meta=False)
+        >>> x.check_meta_consistency()
+        Traceback (most recent call last):
+        ValueError: A global tensor must have the same dtype, shape and layout on every rank.
+          rank 0: float32[4], S0 on cpu [0, 1]
+          rank 1: float32[2], S0 on cpu [0, 1]
+        ...
+    """,
+)
+
+add_docstr(
+    local_to_global,
+    """Call :meth:`Tensor.local_to_global`, also for a plain tensor.
+
+    Example:
+        >>> import torch
+        >>> import globaltensor as flow
+        >>> flow.local_to_global(torch.ones(2), flow.placement.all("cpu"), flow.sbp.split(0)).shape
+        torch.Size([4])
+    """,
+)
+
+add_docstr(
+    global_to_global,
+    """Call :meth:`Tensor.global_to_global`.
+
+    Example:
+        >>> import globaltensor as flow
+        >>> x = flow.arange(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+        >>> flow.global_to_global(x, sbp=flow.sbp.broadcast).to_local()
+        tensor([0, 1])
     """,
 )
 

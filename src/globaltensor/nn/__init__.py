@@ -7,8 +7,9 @@ import torch as _torch
 from globaltensor._forwarding import torch_name as _torch_name
 from globaltensor._nn.layers import layer as _layer
 from globaltensor._nn.modules import Module
+from globaltensor.nn import parallel
 
-__all__ = ["Module"]
+__all__ = ["Module", "parallel"]
 
 
 def __getattr__(name: str) -> _Any:

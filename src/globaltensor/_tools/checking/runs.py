@@ -15,7 +15,7 @@ from globaltensor._nn.trees import leaves, map_tensors
 from globaltensor._state import fingerprints
 from globaltensor._state.state import from_whole
 from globaltensor._state.wrapper import wrap
-from globaltensor._tensor.calls import trust
+from globaltensor._tensor.mode_state import innermost
 from globaltensor._tensor.tensor import GlobalTensor
 from globaltensor._tools.checking.copies import same_on_all_ranks, share
 from globaltensor._tools.checking.sources import Source, Sources
@@ -95,7 +95,7 @@ class ParallelRun(Interceptor):
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call_id = self.call_id(func)
-        if trust.is_given:
+        if innermost.mode.layout:
             self._note_trusted(call_id, operands(args, kwargs))
         result = func(*args, **kwargs)
         if tensors := tensors_in([result]):
