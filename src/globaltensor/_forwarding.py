@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -15,7 +15,7 @@ import torch
 
 from globaltensor._tensor.factories import taking_layout
 from globaltensor._tensor.functions import as_ours
-from globaltensor._tensor.typed import TORCH_TYPE, TensorType
+from globaltensor._tensor.typed import TORCH_TYPE, in_torch, tensor_type
 from globaltensor._values.arguments import operands
 
 _GRAPH_MODE = "OneFlow's graph mode is not provided. Call the module itself, which runs eagerly."
@@ -37,11 +37,18 @@ def torch_name(source: ModuleType, name: str, owner: str) -> Any:
     return getattr(source, name)
 
 
+def all_names_of(source: ModuleType) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """Return ``__getattr__`` and ``__dir__`` for a module that stands in for one of torch's."""
+    return partial(getattr, source), partial(dir, source)
+
+
 def forwarded(name: str) -> Any:
     """Return ``torch.<name>``. What makes tensors is made to return ours."""
     value = torch_name(torch, name, "globaltensor")
     if isinstance(value, TORCH_TYPE):
-        return TensorType(f"torch.{name}")
+        return tensor_type(value)
+    if value is torch.set_default_tensor_type:
+        return wraps(value)(lambda t: value(in_torch(t)))
     return _returning_ours(taking_layout(value), name) if inspect.isroutine(value) else value
 
 
@@ -69,16 +76,16 @@ class TorchModules(MetaPathFinder, Loader):
             raise ModuleNotFoundError(f"No module named {name!r}. {reason}")
         if name != own_name:
             return ModuleSpec(name, self, loader_state=own_name) if find_spec(own_name) else None
-        if "._" in name:
+        if rest.startswith("_"):
             return None
         parent, _, child = name.rpartition(".")
-        is_in_ours, in_torch = sys.modules[parent].__name__ == parent, f"torch.{rest}"
-        if is_in_ours and (PathFinder.find_spec(name, path) or not find_spec(in_torch)):
+        is_in_ours, theirs = sys.modules[parent].__name__ == parent, f"torch.{rest}"
+        if is_in_ours and (PathFinder.find_spec(name, path) or not find_spec(theirs)):
             return None
         # Python will set the module on its parent, where it must not displace a function.
         if not isinstance(getattr(sys.modules[parent], child, torch), ModuleType):
             raise ModuleNotFoundError(f"Import {child} from {parent} instead.", name=name)
-        return ModuleSpec(name, self, loader_state=in_torch)
+        return ModuleSpec(name, self, loader_state=theirs)
 
     def exec_module(self, module: Any) -> None:
         sys.modules[module.__name__] = import_module(module.__spec__.loader_state)

@@ -659,3 +659,22 @@ def run_as_one_node(op: Operator, *args: Any) -> Any:
 
 def run_explicit_composite(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def ranks_saving_together() -> list[int] | None:
+    """In a hook of ``distributed.checkpoint.save``, return the ranks of its plan. None if alone."""
+    frame: Any = sys._getframe()
+    while frame and "distW" not in frame.f_code.co_freevars:
+        frame = frame.f_back
+    dist: Any = torch.distributed
+    if frame is None:  # a planner is being used by itself
+        return dist.get_process_group_ranks(None) if dist.is_initialized() else None
+    saver, is_collective = frame.f_locals["distW"], frame.f_locals.get("use_collectives", True)
+    return dist.get_process_group_ranks(saver.group) if saver.use_dist and is_collective else None
+
+
+def dtensor_versioned_with(dtensor: Any, versioned: torch.Tensor) -> Any:
+    """Do for a DTensor what :func:`alias_versioned_with` does."""
+    alias = alias_versioned_with(dtensor, versioned, type(dtensor))
+    alias._local_tensor, alias._spec = dtensor._local_tensor, dtensor._spec
+    return alias

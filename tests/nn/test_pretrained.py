@@ -10,10 +10,12 @@ import transformers
 from backends import common_error, on_both, results, simulated
 from layouts import GRID, assert_copies_agree, assert_same, on, on_ranks, sbp_of
 from safetensors.torch import save_file
+from torch.distributed.fsdp import fully_shard
 
 import globaltensor as flow
 from globaltensor._nn.safetensors_files import Stored
 from globaltensor._values.box import volume
+from globaltensor._values.errors import LayoutError
 
 LAYOUTS = [("S0", None), ("S1", [3, 1, 2]), ("P", None), ("S0,S0", GRID), ("B,S1", GRID)]
 
@@ -132,6 +134,24 @@ def test_without_strict_the_rest_is_loaded(file):
     flow.simulate(program)
 
 
+def test_names_can_be_changed_or_left_out(file):
+    save_file({f"model.{k}": x for k, x in stored().items()} | {"mask": torch.ones(1)}, file)
+    model = laid_out("S0", device="meta")
+    with pytest.raises(ValueError, match="one name, same"):
+        flow.load_safetensors(model, file, rename=lambda name: "same")
+    flow.load_safetensors(model, file, rename=lambda name: name.partition("model.")[2] or None)
+    assert_loaded(model)
+
+
+def test_files_that_differ_by_rank_are_noticed(tmp_path):
+    def program():
+        rank = flow.env.get_rank()
+        save_file(build(seed=rank)[2].state_dict(), tmp_path / str(rank))
+        flow.load_safetensors(laid_out("B")[2], tmp_path / str(rank))
+
+    assert "at weight, for which the ranks' files" in common_error(simulated(program), LayoutError)
+
+
 def test_tied_tensors_must_be_equal_in_the_file(file):
     def program():
         flow.load_safetensors(model := laid_out("S0"), file)
@@ -234,13 +254,32 @@ def test_plain_state_dicts_must_agree():
     assert "must not vary by rank" in common_error(simulated(program), RuntimeError)
 
 
-@pytest.mark.parametrize("kind", ["Llama", "Gemma2"])
+@on_ranks(2)
+def test_a_plain_source_must_agree_in_shape_and_marks_its_target():
+    x, y, rank = flow.zeros(2, 2, **on("S0")), flow.zeros(2, 2, **on("S0")), flow.env.get_rank()
+    with pytest.raises(RuntimeError, match="must not vary by rank"):
+        x.copy_(torch.arange(2.0).view(1 + rank, 2 - rank))
+    with pytest.raises(flow.OutOfStepError):
+        [x.copy_(torch.ones(2)), y.copy_(-torch.ones(2))][rank].tolist()
+
+
+@on_ranks(2)
+def test_dtensors_come_out_whole_and_do_not_go_in():
+    torch.distributed.init_process_group("gloo")
+    sharded, expected = fully_shard(build()[2]), build()[2].state_dict()
+    whole = flow.full_state_dict(sharded, rank=1)
+    torch.testing.assert_close(whole, expected if flow.env.get_rank() else {})
+    with pytest.raises(RuntimeError, match="from_dtensor"):
+        laid_out("S0")[2].load_state_dict(sharded.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Gemma2", "Mixtral"])
 def test_a_model_of_transformers_from_meta_to_its_own_files(kind, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 33, "head_dim": 4}
     heads = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = getattr(transformers, f"{kind}Config")(**sizes, **heads, tie_word_embeddings=True)
     plain = transformers.AutoModelForCausalLM.from_config(config).eval()
-    plain.save_pretrained(tmp_path / "in", max_shard_size="2KB")
+    plain.save_pretrained(tmp_path / "in", max_shard_size="2KB", save_original_format=False)
     tokens = torch.tensor([[1, 5, 9, 32]])
 
     def program():

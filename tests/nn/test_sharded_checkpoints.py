@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from backends import on_both, results, simulated
+from backends import on_both, results
 from layouts import GRID, assert_copies_agree, assert_same, on, on_ranks, spread
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -175,18 +175,37 @@ def test_a_failed_load_loses_nothing(tmp_path):
     assert_same(x, numbers((4,)))
 
 
-@on_ranks(2)
-def test_copies_that_differ_are_not_saved(tmp_path):
+def save_inside_global_mode_with_a_key_of_one_rank(folder):
     dist.init_process_group("gloo")
-    x = flow.ones(2, **on("B"))
-    x.to_local().add_(flow.env.get_rank())
-    assert "copies" in failure_of(dcp.save, {"x": x}, checkpoint_id=tmp_path)
+    own = {"x": spread(numbers((3,)), "S0"), "whole": flow.ones(2, **on("B"))}
+    with flow.global_mode(flow.placement.all("cpu")):
+        dcp.save({"x": own["x"]} if flow.env.get_rank() else own, checkpoint_id=folder)
+        loaded = {"x": torch.zeros(3), "whole": torch.zeros(2)}
+        dcp.load(loaded, checkpoint_id=folder)
+    assert_same(list(loaded.values()), list(own.values()))
+
+
+@on_both
+def test_global_mode_and_a_broadcast_tensor_that_one_rank_saves(run, tmp_path):
+    results(run(partial(save_inside_global_mode_with_a_key_of_one_rank, tmp_path)))
+
+
+@on_ranks(2)
+def test_the_folder_does_not_name_this_package(tmp_path):
+    dist.init_process_group("gloo")
+    dcp.save({"local": flow.ones(2), "x": flow.ones(2, **on("S0"))}, checkpoint_id=tmp_path / "c")
+    assert not any(b"globaltensor" in path.read_bytes() for path in (tmp_path / "c").iterdir())
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_saving_needs_a_process_group(tmp_path):
-    def program():
-        return failure_of(dcp.save, {"x": flow.ones(2, **on("S0"))}, checkpoint_id=tmp_path)
-
-    assert all("init_process_group" in text for text in results(simulated(program)))
+@pytest.mark.parametrize("way", ["no group", "no_dist", "no collectives", "subgroup"])
+@on_ranks(2)
+def test_a_rank_cannot_save_a_split_tensor_alone(way, tmp_path):
+    options = {"no_dist": way == "no_dist", "use_collectives": way != "no collectives"}
+    if way != "no group":
+        dist.init_process_group("gloo")
+    if way == "subgroup":
+        options["process_group"] = dist.new_subgroups(1)[0]
+    text = failure_of(dcp.save, {"x": flow.ones(2, **on("S0"))}, checkpoint_id=tmp_path, **options)
+    assert f"x is also on rank {1 - flow.env.get_rank()}" in text
     assert not list(tmp_path.iterdir())

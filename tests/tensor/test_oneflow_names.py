@@ -103,11 +103,47 @@ def test_a_typed_constructor_still_serves_as_torchs_type():
     assert torch.nn.Linear(1, 1).type(flow.DoubleTensor).weight.dtype == torch.float64
     assert isinstance(None, None | flow.FloatTensor)
     assert pickle.loads(pickle.dumps(flow.IntTensor))([1]).is_local
+    assert {torch.FloatTensor: 1}[flow.FloatTensor] == 1
+    assert isinstance(flow.FloatTensor, type)
     given = torch.ones(1)
     assert (type(flow.FloatTensor(given)), type(given)) == (flow.Tensor, torch.Tensor)
 
 
-def test_check_and_plan_follow_the_new_factories():
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
+@on_ranks(1)
+def test_a_typed_constructor_sets_the_default_type():
+    flow.set_default_tensor_type(flow.DoubleTensor)
+    assert flow.Tensor(2, **on("B")).dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rank: flow.full_like(WHOLE, fill_value=rank, **on("S0")).tolist(),
+        lambda rank: flow.rand_like(WHOLE[rank:], **on("B")),
+    ],
+)
+def test_templates_and_values_that_vary_by_rank_are_noticed(make):
+    assert common_error(simulated(lambda: make(flow.env.get_rank())), flow.OutOfStepError)
+
+
+def test_what_worked_on_torchs_own_objects_still_does():
+    from globaltensor.utils.data._utils.collate import default_collate
+
+    assert default_collate is torch.utils.data.default_collate
+    assert "DataLoader" in dir(flow.utils.data)
+    theirs, ours = (
+        torch.utils.data.DistributedSampler([1], 1, 0),
+        flow.utils.data.DistributedSampler,
+    )
+    assert isinstance(theirs, ours)
+    assert not isinstance(theirs, type("Own", (ours,), {"__module__": "user"}))
+    assert torch.fx.symbolic_trace(lambda a: flow.ones_like(a))(torch.zeros(1)) == 1
+    with pytest.raises(TypeError):
+        flow.ones(2).new_tensor()
+
+
+def test_check_follows_the_new_factories():
     def model(x):
         with global_view.global_mode(True, **on("S0")):
             ones = torch.ones(5, 4) + flow.Tensor(5, 4).fill_(1)
@@ -136,6 +172,8 @@ def test_modes_nest():
             assert state() == (True, "S0")
             x = flow.Tensor(2)
             assert (sbp_of(x), sbp_of(torch.tensor(1.0))) == ("S0", "B")
+            assert sbp_of(flow.ones_like(WHOLE[0, 0])) == sbp_of(flow.normal(0, 1, ())) == "B"
+            assert flow.normal(0, 1, 3).shape == flow.normal(0, 1, size=3).shape == (3,)
             assert sbp_of(flow.ones_like(WHOLE)) == sbp_of(flow.nn.Linear(2, 2).weight) == "S0"
             with global_view.global_mode(False):
                 assert state() is False
@@ -218,6 +256,9 @@ def test_load_maps_to_a_device_or_a_placement(tmp_path):
         assert_same(loaded["x"], WHOLE)
         on_meta = flow.load(path, source, map_location="meta")["x"]
         assert (on_meta.is_meta, on_meta.is_global) == (True, source is not None)
+    with flow.global_mode(grid):
+        flow.save(torch.arange(3), path, global_dst_rank=0)
+        assert flow.load(path, 0).tolist() == [0, 1, 2]
     with pytest.raises(TypeError, match="device or a placement"):
         flow.load(path, map_location={})
 

@@ -13,9 +13,12 @@ from globaltensor._nn import checkpoint_file
 from globaltensor._nn.failures import on_one_rank
 from globaltensor._nn.trees import map_tensors
 from globaltensor._ops.conversions import converted
-from globaltensor._state.state import Cause
+from globaltensor._state import fingerprints
+from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import state_of
-from globaltensor._tensor.checkpoint_hooks import compare_copies
+from globaltensor._tensor.assembly import check_copies
+from globaltensor._tensor.conversions import is_dtensor
+from globaltensor._tensor.dtensor import from_dtensor
 from globaltensor._tensor.tensor import GlobalTensor, Tensor, to_global
 from globaltensor._torch_private import without_torch_function
 from globaltensor._values.hollow import class_like
@@ -54,16 +57,32 @@ def full_state_dict(module: torch.nn.Module, rank: int = 0) -> dict[str, Any]:
 
 def _gathered(action: str, tree: Any, name: str, layout: Layout) -> Any:
     """Bring one global tensor after another to a rank. The result has only plain tensors."""
-    everyone = tuple(range(current_world().size))
 
     def gather(leaf: Any, where: str) -> Any:
+        leaf = from_dtensor(leaf.detach()) if is_dtensor(leaf) else leaf
         if not isinstance(leaf, GlobalTensor):
             return leaf.detach()
-        compare_copies(state_of(leaf), name + where, everyone)
+        _compare_copies(state_of(leaf), name + where)
         return converted(leaf, layout, Cause(action))._state.piece
 
     with without_torch_function():
         return _map_tensors(gather, tree)
+
+
+def _compare_copies(state: State, name: str) -> None:
+    """The file gets one copy of a broadcast tensor, which must not hide that the others differ."""
+    layout = state.spec.layout
+    if layout.has_copies:
+        intent = Intent("save", f"of {name}", state.fingerprint())
+        checksums = state.world.share(intent, fingerprints.of_data(state.read()))
+        check_copies(
+            layout,
+            state.spec.shape,
+            {rank: checksums[rank] for rank in layout.ranks},
+            f"Nothing was saved, as the broadcast copies of the global tensor {name} differ.",
+            "A rank has written to its own piece, through to_local() or the local tensor that it "
+            "gave. To keep the first rank's copy, save x.to_local().to_global(x.placement, x.sbp).",
+        )
 
 
 @public("globaltensor.load")
@@ -73,7 +92,7 @@ def load(
     map_location: str | torch.device | Placement | None = None,
 ) -> Any:
     """Read what :func:`save` wrote."""
-    move = _mover(map_location)
+    move = _move_to(map_location)
     if global_src_rank is None:
         return _map_tensors(lambda x, where: move(_as_local(x), where), checkpoint_file.read(path))
     layout = _layout_on_named_rank("load", "global_src_rank", global_src_rank)
@@ -81,7 +100,8 @@ def load(
 
     def read() -> bytes:
         content.append(checkpoint_file.read(path))
-        return pickle.dumps(_map_tensors(hollow, content[0]))
+        with without_torch_function():  # or global_mode would make the outline global
+            return pickle.dumps(_map_tensors(hollow, content[0]))
 
     def hollow(tensor: torch.Tensor, where: str) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_quantized:
@@ -98,13 +118,15 @@ def load(
     return _map_tensors(make_global, content[0] if content else pickle.loads(outline))
 
 
-def _mover(location: Any) -> Callable[[torch.Tensor, str], torch.Tensor]:
+def _move_to(location: Any) -> Callable[[torch.Tensor, str], torch.Tensor]:
     if isinstance(location, Placement):
         sbp = replicated(location).sbp
         return lambda x, where: to_global(x, location, sbp, check_meta=True, label=where)
-    if not isinstance(location, str | torch.device | None):
+    if location is None:
+        return lambda x, where: x
+    if not isinstance(location, str | torch.device):
         raise TypeError(f"map_location must be a device or a placement, not {location!r}.")
-    device = torch.device(location or "cpu")
+    device = torch.device(location)
     return lambda x, where: x.to(device)
 
 

@@ -1,5 +1,6 @@
 """Torch's tools for data parallelism on local tensors, without the set-up."""
 
+from abc import ABCMeta
 from typing import Any
 
 import torch
@@ -12,8 +13,20 @@ from globaltensor._world.default_group import ensure_default_group
 from globaltensor._world.devices import device_type
 
 
+class _StandsForTorchs(ABCMeta):
+    """What torch's class has made is an instance of ours too, though not of a user's subclass."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        base: Any = cls.__base__
+        if not cls.__module__.startswith("globaltensor."):
+            return super().__instancecheck__(instance)
+        return isinstance(instance, base)
+
+
 @public("globaltensor.nn.parallel.DistributedDataParallel")
-class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
+class DistributedDataParallel(
+    torch.nn.parallel.DistributedDataParallel, metaclass=_StandsForTorchs
+):
     """Torch's ``DistributedDataParallel``, which starts its process group by itself."""
 
     def __init__(
@@ -47,7 +60,7 @@ class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
 
 
 @public("globaltensor.utils.data.DistributedSampler")
-class DistributedSampler(torch.utils.data.DistributedSampler[Any]):
+class DistributedSampler(torch.utils.data.DistributedSampler[Any], metaclass=_StandsForTorchs):
     """Torch's ``DistributedSampler``, which knows the rank without a process group."""
 
     def __init__(

@@ -35,5 +35,7 @@ def on_one_rank(action: str, rank: int, job: Callable[[], Any]) -> Any:
 def _portable(error: Exception) -> tuple[type[Exception], int | None, str, Any]:
     if isinstance(error, OSError) and error.errno:
         return OSError, error.errno, str(error.strerror), error.filename
-    kind = type(error) if type(error) in (TypeError, ValueError, ImportError) else RuntimeError
+    kind = next(
+        (x for x in (TypeError, ValueError, ImportError) if isinstance(error, x)), RuntimeError
+    )
     return kind, None, str(error) or type(error).__name__, None

@@ -314,13 +314,15 @@ class Borrowed(State):
 
     __slots__ = ()
 
-    def __init__(self, whole: torch.Tensor, placement: Placement, world: World) -> None:
+    def __init__(
+        self, whole: torch.Tensor, placement: Placement, world: World, fingerprint: int = 0
+    ) -> None:
         spec = spec_of(whole, replicated(placement))
         shape = spec.layout.piece_shape(spec.shape, world.rank)
         piece = whole.detach().as_subclass(torch.Tensor)
         piece = piece if shape == spec.shape else piece.new_empty(shape)
         piece = copy(piece, piece_device(placement.type, world))
-        super().__init__(piece, spec, world, fingerprints.of_local(whole))
+        super().__init__(piece, spec, world, fingerprint or fingerprints.of_local(whole))
         self.announce_sharing(piece, whole)
         if world.is_dry:
             known.remember(self, whole.detach().as_subclass(torch.Tensor))

@@ -9,7 +9,7 @@ from globaltensor._state.state import Borrowed, State
 from globaltensor._state.wrapper import AnyWrapper, Wrapper, refuse_local_gradient, wrap
 from globaltensor._values.placement import Placement, members
 from globaltensor._world.current import current_world
-from globaltensor._world.errors import per_rank
+from globaltensor._world.errors import per_rank, type_name
 from globaltensor._world.interface import Intent
 
 
@@ -26,12 +26,15 @@ def as_global_if_agreed(
     return as_global(cls, tensor, placement)
 
 
-def check_agreed(tensor: torch.Tensor, placement: Placement, what: str) -> None:
-    checksums = current_world().share(Intent("comparing", what), fingerprints.of_data(tensor))
-    texts = {rank: f"checksum {checksums[rank]:08x}" for rank in members(placement)}
+def check_agreed(tensor: torch.Tensor, placement: Placement, what: str) -> int:
+    """Return a fingerprint of the value, which the ranks of the placement must all have."""
+    own = f"{type_name(tensor)}, checksum {fingerprints.of_data(tensor):08x}"
+    shared = current_world().share(Intent("comparing", what), own)
+    texts = {rank: shared[rank] for rank in members(placement)}
     if len(set(texts.values())) > 1:
         rule = f"Here {what} stands for a global tensor, so it must not vary by rank."
         raise RuntimeError(per_rank(rule, texts, "Make it global with to_global(placement, sbp)."))
+    return fingerprints.of_text(texts[members(placement)[0]])
 
 
 def as_gradient(cls: type[AnyWrapper], grad: torch.Tensor, placement: Placement) -> AnyWrapper:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
@@ -14,7 +14,12 @@ from globaltensor._tensor.attention import attention
 from globaltensor._tensor.backward import BACKWARD_FUNCTIONS, backward, register_hook
 from globaltensor._tensor.bags import embedding_bag
 from globaltensor._tensor.contractions import einsum, tensordot
-from globaltensor._tensor.conversions import keep_layout_of_gradient, needs_grad, relayout
+from globaltensor._tensor.conversions import (
+    keep_layout_of_gradient,
+    needs_grad,
+    refuse_dtensor,
+    relayout,
+)
 from globaltensor._tensor.experts import with_split_experts
 from globaltensor._tensor.mode_state import innermost
 from globaltensor._tensor.multihead import multi_head_attention
@@ -183,14 +188,22 @@ def _prepared(
         if tensor.is_meta and getattr(func, "namespace", None) == "prims":
             return tensor  # forward mode works out the shape of a product with a zero tangent
         is_number = not isinstance(tensor, cls._local_class) and tensor.ndim == 0
+        refuse_dtensor(tensor)
+        fingerprint = 0
         if not is_number and innermost.mode.layout is None:
-            _admit_local(name, tensor, args, placement, isinstance(tensor, cls._local_class))
+            # A plain tensor may be copied, as from a state dict. One of ours could be a piece.
+            is_copied = name == "copy_" and tensor is not args[0]
+            if not is_copied or isinstance(tensor, cls._local_class):
+                _refuse_local(name, tensor, is_copied)
+            fingerprint = check_agreed(tensor, placement, "the plain source of copy_")
         if needs_grad(tensor):
             raise RuntimeError(
                 f"{name} got a global tensor and a local one that requires a gradient. "
                 "Convert the local one, or its module, with to_global(x, placement, sbp)."
             )
-        return tensor if is_number else wrap(cls, Borrowed(tensor, placement, current_world()))
+        if is_number:
+            return tensor
+        return wrap(cls, Borrowed(tensor, placement, current_world(), fingerprint))
 
     return substitute(args, kwargs, [prepare(tensor) for tensor in tensors])
 
@@ -201,20 +214,15 @@ def _picks_items(index: Any) -> bool:
     return not all(x is None or x is ... or type(x) in (int, slice) for x in parts)
 
 
-def _admit_local(
-    name: str, tensor: torch.Tensor, args: Sequence[Any], placement: Placement, is_ours: bool
-) -> None:
-    """Only ``copy_`` takes one, as from a state dict. One of our own class may be a piece."""
-    is_copied = name == "copy_" and tensor is not args[0]
-    if is_copied and not is_ours:
-        return check_agreed(tensor, placement, "the plain source of copy_")
-    raise RuntimeError(
+def _refuse_local(name: str, tensor: torch.Tensor, is_copied: bool) -> NoReturn:
+    message = (
         f"{name} got a global tensor and a local one of shape {tuple(tensor.shape)}. "
         "Convert the local one with to_global(x, placement, sbp), or run this code inside "
         "`with global_mode(placement):`, which reads local tensors as broadcast."
-        + " For a checkpoint, use load(path, global_src_rank=0) or torch.load(path)."
-        * is_copied
     )
+    if is_copied:
+        message += " For a checkpoint, use load(path, global_src_rank=0) or torch.load(path)."
+    raise RuntimeError(message)
 
 
 def _tensor_split(input: Any, indices: Any = None, *args: Any, **kwargs: Any) -> Any:

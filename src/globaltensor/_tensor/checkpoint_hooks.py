@@ -9,13 +9,11 @@ from typing import Any
 import torch
 
 from globaltensor._ops.conversions import converted
-from globaltensor._state import fingerprints
 from globaltensor._state.state import Cause, State
 from globaltensor._state.wrapper import Wrapper, state_of
-from globaltensor._tensor.assembly import check_copies
-from globaltensor._torch_private import without_torch_function
+from globaltensor._torch_private import ranks_saving_together, without_torch_function
 from globaltensor._values.box import extent
-from globaltensor._world.interface import Intent
+from globaltensor._world.errors import name_ranks
 
 
 def plan_writes(tensor: Wrapper, name: str, _: object) -> list[Any]:
@@ -25,15 +23,14 @@ def plan_writes(tensor: Wrapper, name: str, _: object) -> list[Any]:
 
     state = state_of(tensor)
     layout, world = state.spec.layout, state.world
-    if world.size > 1 and not torch.distributed.is_initialized():
+    if others := set(layout.ranks) - set(ranks_saving_together() or [world.rank]):
         raise RuntimeError(
-            "torch.distributed.checkpoint needs a process group, or the ranks would overwrite each "
-            'other\'s pieces. First call torch.distributed.init_process_group("gloo").'
+            f"{name} is also on {name_ranks(others)}, and the checkpoint would lack those pieces. "
+            "All ranks must save together: call torch.distributed.init_process_group first, and "
+            "leave out no_dist, use_collectives and process_group."
         )
     with without_torch_function():
         state.read()  # a view catches up with its base
-        if world.rank in layout.ranks:
-            compare_copies(state, name, tuple(sorted(layout.ranks)))
         tensor._sum_to_save = None
         if layout.partial_axes:
             summed = converted(tensor, layout.summed(), Cause("checkpoint"))
@@ -73,23 +70,6 @@ def piece_for_checkpoint(tensor: Wrapper, index: object) -> torch.Tensor:
     if state.spec.layout.holds_first_term(state.world.rank):
         return state.piece
     return torch.empty_like(state.piece.zero_())  # what is read for a later term is dropped
-
-
-def compare_copies(state: State, name: str, ranks: tuple[int, ...]) -> None:
-    """A file gets one copy of a broadcast tensor, which must not hide that the others differ."""
-    layout = state.spec.layout
-    if layout.has_copies:
-        intent = Intent("save", f"of {name}", state.fingerprint())
-        shared = state.world.share(intent, fingerprints.of_data(state.read()), ranks)
-        checksums = dict(zip(ranks, shared, strict=True))
-        check_copies(
-            layout,
-            state.spec.shape,
-            {rank: checksums[rank] for rank in layout.ranks},
-            f"Nothing was saved, as the broadcast copies of the global tensor {name} differ.",
-            "A rank has written to its own piece, through to_local() or the local tensor that it "
-            "gave. To keep the first rank's copy, save x.to_local().to_global(x.placement, x.sbp).",
-        )
 
 
 def _own_chunks(state: State) -> list[Any]:

@@ -140,12 +140,18 @@ def replace_gradient(leaf: Wrapper, grad: Wrapper, in_place: bool) -> None:
         leaf.grad = grad
 
 
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # importing its class would take a second
+
+
+def refuse_dtensor(tensor: torch.Tensor) -> None:
+    if is_dtensor(tensor):
+        raise TypeError("A DTensor is no local tensor. To make it global, use from_dtensor(x).")
+
+
 def check_convertible(tensor: torch.Tensor) -> None:
     """Refuse a tensor of which a change between local and global would lose something."""
-    if hasattr(tensor, "device_mesh"):
-        raise TypeError(
-            "A DTensor is no local tensor. To make a global tensor of it, use from_dtensor(x)."
-        )
+    refuse_dtensor(tensor)
     if is_transformed(tensor):
         raise TypeError(
             "to_global and to_local cannot convert a tensor that torch.func is transforming, be it "

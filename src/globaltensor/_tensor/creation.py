@@ -36,15 +36,16 @@ def made_global(
     placement: Any,
     sbp: Any,
     piece_of: PieceMaker | None = None,
+    is_default_sbp: bool = False,
 ) -> AnyWrapper:
     """Return the global tensor whose value is ``make(*args, **options)``."""
     with without_torch_function():
         if make is copy_of:
-            return _from_data(cls, args[0], options, placement, sbp)
+            return _from_data(cls, args[0], options, placement, sbp, is_default_sbp)
         layout = _layout(placement, sbp, options)
         if piece_of is None:
-            return made_whole(cls, make, args, options, layout)
-        return _made_in_pieces(cls, make, args, options, layout, piece_of)
+            return made_whole(cls, make, args, options, layout, is_default_sbp)
+        return _made_in_pieces(cls, make, args, options, layout, is_default_sbp, piece_of)
 
 
 def copy_of(data: Any, requires_grad: bool = False, **options: Any) -> torch.Tensor:
@@ -67,24 +68,19 @@ def made_whole(
     args: Sequence[Any],
     options: Options,
     layout: Layout,
-    is_default: bool = False,
+    is_default_sbp: bool,
 ) -> AnyWrapper:
-    """Run a torch factory on every rank, and keep each rank's piece.
-
-    A layout that is only a default splits no dimension that the result lacks.
-    """
+    """Run a torch factory on every rank, and keep each rank's piece."""
     world, name = current_world(), make.__name__
     draws = name.startswith(("rand", "normal"))
     device = piece_device(layout.placement.type, world)
-    shared = {key: value for key, value in options.items() if key not in ("generator", "device")}
-    intent = Intent(name, f"with {list(args)} {shared or ''}".rstrip() if draws else "")
+    intent = Intent(name, f"with {list(args)} {_shared(options) or ''}".rstrip() if draws else "")
     drawing = drawing_alike(intent, layout.ranks, device, options.get("generator"))
     with without_torch_function():
         with drawing if draws else nullcontext(0) as seed:
             made = make(*args, **{**options, "device": device})
         whole = made.detach()
-        layout = layout.fitted_to(whole.ndim) if is_default else layout
-        check_split_dims(layout, whole.shape)
+        layout = _fitted(layout, is_default_sbp, whole.shape)
         has_values = not draws and not name.startswith("empty")
         of_values = fingerprints.of_data(whole) if has_values else seed
         fingerprint = fingerprints.combine(of_values, *whole.shape)
@@ -97,19 +93,20 @@ def _made_in_pieces(
     args: Sequence[Any],
     options: Options,
     layout: Layout,
+    is_default_sbp: bool,
     piece_of: PieceMaker,
 ) -> AnyWrapper:
     world = current_world()
     device = piece_device(layout.placement.type, world)
     like = make(*args, **{**options, "device": "meta"})
+    layout = _fitted(layout, is_default_sbp, like.shape)
     spec = spec_of(like, layout)
-    check_split_dims(layout, spec.shape)
     box = layout.box(spec.shape, world.rank)
     if box is not None and layout.holds_first_term(world.rank):
         piece = piece_of(box, like, device)
     else:
         piece = like.new_zeros(layout.piece_shape(spec.shape, world.rank), device=device)
-    fingerprint = fingerprints.of_text(f"{make.__name__} {args} {spec.shape}")
+    fingerprint = fingerprints.of_text(f"{make.__name__} {args} {_shared(options)} {spec.shape}")
     state = State(piece, spec, world, fingerprint)
     if world.is_dry:
         known.remember(state, make(*args, **{**options, "device": device}).detach())
@@ -117,7 +114,12 @@ def _made_in_pieces(
 
 
 def _from_data(
-    cls: type[AnyWrapper], data: Any, options: Options, placement: Any, sbp: Any
+    cls: type[AnyWrapper],
+    data: Any,
+    options: Options,
+    placement: Any,
+    sbp: Any,
+    is_default_sbp: bool,
 ) -> AnyWrapper:
     world = current_world()
     data = state_of(data).gather(Cause("tensor")) if isinstance(data, Wrapper) else data
@@ -135,7 +137,7 @@ def _from_data(
                 "To join different local tensors, use tensor(data).to_global(placement, sbp).",
             )
         )
-    check_split_dims(layout, whole.shape)
+    layout = _fitted(layout, is_default_sbp, whole.shape)
     fingerprint = fingerprints.combine(of_values, *whole.shape)
     return _leaf(cls, from_whole(whole, layout, world, fingerprint), made.requires_grad)
 
@@ -147,6 +149,18 @@ def _layout(placement: Any, sbp: Any, options: Options) -> Layout:
         if options.get(name) is not None:
             raise LayoutError(f"{name} is for local tensors. With a placement, leave it out.")
     return parse_layout(placement, sbp, current_world().size)
+
+
+def _fitted(layout: Layout, is_default_sbp: bool, shape: torch.Size) -> Layout:
+    """A split of a dimension that the tensor lacks is an error only if the user asked for it."""
+    layout = layout.without_splits_beyond(len(shape)) if is_default_sbp else layout
+    check_split_dims(layout, shape)
+    return layout
+
+
+def _shared(options: Options) -> Options:
+    """Return those that must not vary by rank."""
+    return {name: options[name] for name in sorted(options.keys() - {"generator", "device"})}
 
 
 def _leaf(cls: type[AnyWrapper], state: State, requires_grad: bool) -> AnyWrapper:

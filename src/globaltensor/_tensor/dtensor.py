@@ -26,7 +26,11 @@ from globaltensor._tensor.conversions import (
 )
 from globaltensor._tensor.requests import are_twins
 from globaltensor._tensor.tensor import GlobalTensor, Tensor
-from globaltensor._torch_private import alias_versioned_with, without_torch_function
+from globaltensor._torch_private import (
+    alias_versioned_with,
+    dtensor_versioned_with,
+    without_torch_function,
+)
 from globaltensor._values.bounds import piece_shapes
 from globaltensor._values.box import Shape
 from globaltensor._values.errors import LayoutError
@@ -120,7 +124,7 @@ def _as_dtensor(tensor: GlobalTensor, mesh: Any) -> Any:
     dense = torch.empty_permuted(spec.shape, list(order), device="meta")
     stride = spec.unusual_geometry[0] or dense.stride()
     result = DTensor.from_local(piece, mesh, placements, shape=dense.shape, stride=stride)
-    return _versioned_with(result, tensor)
+    return dtensor_versioned_with(result, tensor)  # so that autograd notices writes to either
 
 
 class _Note(NamedTuple):
@@ -148,7 +152,10 @@ def _as_global(dtensor: Any) -> GlobalTensor:
 
     layout, notes = agree_on_layout(world, Intent(_FROM.name), parse)
     if len({note.description for note in notes}) > 1 or not all(note.fits for note in notes):
-        texts = [x.description + " with a piece of another shape" * (not x.fits) for x in notes]
+        texts = [
+            x.description if x.fits else f"{x.description}, with a piece of another shape"
+            for x in notes
+        ]
         rule = "from_dtensor needs the same DTensor on every rank, in the pieces of torch.chunk."
         way_out = "If the pieces are uneven, pass shape and stride to DTensor.from_local."
         raise LayoutError(per_rank(rule, dict(enumerate(texts)), way_out))
@@ -165,14 +172,10 @@ def _as_global(dtensor: Any) -> GlobalTensor:
         held_under=held,
         twin=twin if held == layout and are_twins(layout, shape, claims) else None,
     )
-    return _versioned_with(result, dtensor) if held == layout else converted(result, layout, _FROM)
-
-
-def _versioned_with(result: Any, source: torch.Tensor) -> Any:
-    """Let autograd count a write to either as a write to both, as they have the same memory."""
-    sharing = alias_versioned_with(result, source, type(result))
-    for name in ["_state"] if isinstance(result, GlobalTensor) else result.__slots__:
-        setattr(sharing, name, getattr(result, name))
+    if held != layout:
+        return converted(result, layout, _FROM)
+    sharing = alias_versioned_with(result, dtensor, GlobalTensor)
+    sharing._state = result._state
     return sharing
 
 

@@ -201,6 +201,8 @@ def taking_layout(function: Callable[..., Any]) -> Callable[..., Any]:
                 f"With a placement, {function.__name__} takes numbers and no tensors. Leave the "
                 "layout out, and convert the tensors or the result with to_global."
             )
+        if function is torch.normal:
+            args, options = _with_size_as_tuple(args, options)
         return _made(function, args, options, placement, sbp)
 
     if function.__name__.endswith("_like"):
@@ -209,6 +211,14 @@ def taking_layout(function: Callable[..., Any]) -> Callable[..., Any]:
     # These two may return their argument, so they are conversions.
     is_factory &= function not in (torch.as_tensor, torch.asarray)
     return wraps(function)(from_numbers) if is_factory else function
+
+
+def _with_size_as_tuple(args: tuple[Any, ...], options: Options) -> tuple[tuple[Any, ...], Options]:
+    """OneFlow's ``normal`` takes one integer for a size too."""
+    if len(args) == 3 and isinstance(args[2], int):
+        return (*args[:2], args[2:]), options
+    size = options.get("size")
+    return args, {**options, "size": (size,)} if isinstance(size, int) else options
 
 
 def _made(

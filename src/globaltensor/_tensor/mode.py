@@ -83,15 +83,24 @@ class _GlobalFactories(TorchFunctionMode):
         if not (func in device_constructors() or is_normal) or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         is_kept = args and isinstance(args[0], _KEPT_AS_THEY_ARE.get(func, ()))
-        if is_kept or innermost.mode is DISABLED:
+        if is_kept or innermost.mode is DISABLED or _is_called_by_plumbing():
             return func(*args, **kwargs)
         args = [x.item() if isinstance(x, GlobalTensor) else x for x in args]
         layout = self._layout
         if (device := kwargs.get("device")) is not None:
             layout = layout.with_type(torch.device(device).type)
-        return made_whole(GlobalTensor, func, args, kwargs, layout, is_default=True)
+        return made_whole(GlobalTensor, func, args, kwargs, layout, is_default_sbp=True)
 
 
+def _is_called_by_plumbing() -> bool:
+    """Torch's code for sending and for files makes buffers, which are each rank's own."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back:
+        frame = frame.f_back
+    return bool(frame.f_globals.get("__name__", "").startswith(_PLUMBING))
+
+
+_PLUMBING = "torch.distributed.", "torch.serialization", "torch.storage", "torch._utils"
 _KEPT_AS_THEY_ARE = {
     torch.tensor: GlobalTensor,
     torch.as_tensor: torch.Tensor,

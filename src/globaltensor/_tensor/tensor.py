@@ -53,15 +53,26 @@ def _new(name: str, summary: str) -> Callable[..., "Tensor"]:
         sbp: SbpArgument | None = None,
         **options: Any,
     ) -> "Tensor":
-        if name == "new_tensor" and isinstance(x, GlobalTensor):  # torch's would make a local one
-            placement, options = placement or x.placement, {**options, "device": None}
-        elif not args and not {"size", "data"} & options.keys():
-            args = (x.shape,)
+        args = args if args or "size" in options else (x.shape,)
         options |= {"placement": placement, "sbp": sbp}
         return templates.made_like(GlobalTensor, function, x, args, options)  # type: ignore[no-any-return]
 
     method.__doc__ = summary
     return public(f"globaltensor.{name}")(method)
+
+
+@public("globaltensor.new_tensor")
+def _new_tensor(
+    x: torch.Tensor,
+    data: Any,
+    *,
+    placement: Placement | None = None,
+    sbp: SbpArgument | None = None,
+    **options: Any,
+) -> "Tensor":
+    """Return a copy of some data with the dtype of ``x``."""
+    options |= {"placement": placement, "sbp": sbp}
+    return templates.new_tensor(GlobalTensor, x, data, options)  # type: ignore[no-any-return]
 
 
 @public("globaltensor.Tensor")
@@ -72,7 +83,7 @@ class Tensor(torch.Tensor):
         local = partial(super().__new__, cls)
         if cls is not Tensor:  # a global tensor could not be of the user's subclass
             return local(*args, **options)
-        return templates.constructed(GlobalTensor, local, None, args, options)  # type: ignore[no-any-return]
+        return templates.call_tensor_class(GlobalTensor, local, None, args, options)  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -174,7 +185,7 @@ class Tensor(torch.Tensor):
     new_zeros = _new("new_zeros", "Return a tensor of zeros with the dtype of ``x``.")
     new_ones = _new("new_ones", "Return a tensor of ones with the dtype of ``x``.")
     new_full = _new("new_full", "Return a tensor of one value with the dtype of ``x``.")
-    new_tensor = _new("new_tensor", "Return a copy of some data with the dtype of ``x``.")
+    new_tensor = _new_tensor  # type: ignore[assignment]
 
     def numpy(self, *, force: bool = False) -> npt.NDArray[Any]:
         """Return the whole value as a NumPy array."""
@@ -229,6 +240,11 @@ class Tensor(torch.Tensor):
         for name, value in vars(self).items():
             setattr(twin, name, deepcopy(value, memo))
         return twin  # type: ignore[no-any-return]
+
+    def __get_tensor_shard__(self, index: object) -> torch.Tensor:
+        """A distributed checkpoint pickles what it gets, and must open without this package."""
+        with without_torch_function():
+            return self.detach()
 
     @seen_by_modes
     def _whole(self, action: str) -> torch.Tensor:

@@ -5,35 +5,37 @@ from typing import Any
 import torch
 
 from globaltensor._tensor.calls import adopt
-from globaltensor._tensor.templates import constructed
+from globaltensor._tensor.templates import call_tensor_class
 from globaltensor._tensor.tensor import GlobalTensor, Tensor
 
 TORCH_TYPE = type(torch.FloatTensor)
 
 
-class TensorType(str):
-    """Makes our tensors, and otherwise stands for torch's type of the same name.
+class TensorType(type):
+    """Such a class makes our tensors, and otherwise stands for torch's, which has no subclasses."""
 
-    It is that name, as torch takes a name wherever it takes such a type, and allows no subclass.
-    """
+    in_torch: Any
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        made = constructed(GlobalTensor, self._in_torch, self.dtype, args, options)
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        made = call_tensor_class(GlobalTensor, cls.in_torch, cls.in_torch.dtype, args, options)
         return adopt(Tensor, made, [])
 
-    def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, self._in_torch)
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.in_torch)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("dtype", "layout", "is_cuda", "is_sparse", "__name__"):
-            raise AttributeError(f"{self} has no attribute {name!r}")
-        return getattr(self._in_torch, name)
+    def __eq__(cls, other: object) -> bool:
+        return cls.in_torch is in_torch(other)
 
-    def __or__(self, other: Any) -> Any:
-        return self._in_torch | getattr(other, "_in_torch", other)
+    def __hash__(cls) -> int:
+        return hash(cls.in_torch)
 
-    __ror__ = __or__
 
-    @property
-    def _in_torch(self) -> Any:
-        return getattr(torch, self.removeprefix("torch."))
+def tensor_type(theirs: Any) -> TensorType:
+    members = {name: getattr(theirs, name) for name in ("dtype", "layout", "is_cuda", "is_sparse")}
+    members |= {"in_torch": theirs, "__module__": "globaltensor", "__qualname__": theirs.__name__}
+    # `x.type(cls)` goes by the name with which the class was made.
+    return TensorType(f"torch.{theirs.__name__}", (), members)
+
+
+def in_torch(value: Any) -> Any:
+    return value.in_torch if isinstance(value, TensorType) else value

@@ -192,7 +192,8 @@ def as_whole(tensor: torch.Tensor, layout: Layout | None) -> Whole:
     """Change the class of a new tensor in place, which keeps a leaf a leaf."""
     tensor.__class__ = class_like(tensor, Whole)
     assert isinstance(tensor, Whole)
-    tensor._layout = layout
+    with without_torch_function():
+        tensor._layout = layout and layout.without_splits_beyond(tensor.ndim)
     return tensor
 
 

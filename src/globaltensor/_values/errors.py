@@ -4,7 +4,7 @@ from typing import Any
 
 
 class LayoutError(ValueError, RuntimeError):
-    """Our first release raised the one of these, and OneFlow raises the other."""
+    """Our first release raised ``ValueError``, and OneFlow raises ``RuntimeError``."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, self.args, vars(self)  # its name would lead to the built-in class

@@ -93,9 +93,9 @@ class Layout(NamedTuple):
 
     def inherited_by(self, ndim: int) -> "Layout":
         """Keep the splits that a tensor with ``ndim`` dimensions can have. The rest becomes B."""
-        return self.fitted_to(ndim).summed()
+        return self.without_splits_beyond(ndim).summed()
 
-    def fitted_to(self, ndim: int) -> "Layout":
+    def without_splits_beyond(self, ndim: int) -> "Layout":
         """Return the layout that has B in place of each split of a dimension from ``ndim`` on."""
         dims = map(split_dim, self.sbp)
         return self.without_splits([dim for dim in dims if dim is not None and dim >= ndim])

@@ -154,6 +154,8 @@ add_docstr(
         path: A ``.safetensors`` file, an index of such files, or a folder that holds either, as
             ``save_pretrained`` writes it. Every rank must be able to read it.
         strict: Whether a name that only the module or only the checkpoint has is an error.
+        rename: A function from a name in the checkpoint to that in the module, or to ``None`` for
+            a tensor to leave out. By default the names must be the same.
         device: The type of placement, ``"cpu"`` or ``"cuda"``, for what is on ``"meta"``.
 
     Returns:
@@ -162,12 +164,13 @@ add_docstr(
 
     Raises:
         ValueError: If names or shapes do not fit, tied tensors differ in the checkpoint, a file is
-            damaged, or a tensor of the module is local. The module is then unchanged.
+            damaged, or a tensor of the module is local. The module is then unchanged. Also if
+            ranks read different values for the same piece, which leaves the module partly filled.
         OSError: If a rank cannot read a file.
         ImportError: If ``safetensors`` is not installed.
 
     Note:
-        Every rank must make this call, and all raise the same error. No data is sent.
+        Every rank must make this call, and all raise the same error. Only checksums are sent.
 
     Note:
         Parameters on ``"meta"`` are **replaced**, so create the optimizer afterwards. A buffer that
@@ -207,8 +210,8 @@ add_docstr(
 
     Args:
         module: The module.
-        rank: The rank that gets the tensors. Global ones arrive there as copies on the CPU. Local
-            ones are its own, detached.
+        rank: The rank that gets the tensors. Global ones and DTensors arrive there as copies on the
+            CPU. Local ones are its own, detached.
 
     Raises:
         TypeError: If ``module`` is not a module.

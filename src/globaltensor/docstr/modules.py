@@ -248,7 +248,8 @@ add_docstr(
 
     It lets a model that knows nothing of global tensors run on them. Factories such as
     ``torch.arange`` and ``torch.zeros`` return global tensors, and a local tensor that meets a
-    global one is read as broadcast. Backward works after the block has ended.
+    global one is read as broadcast. Backward works after the block has ended. The buffers that
+    torch makes to send or to save something stay local.
 
     Args:
         placement: Where new tensors are made. A factory's ``device`` argument changes its type.

@@ -1,11 +1,8 @@
 """``torch.nn.parallel.distributed``, with a ``DistributedDataParallel`` that needs no set-up."""
 
-from typing import Any as _Any
-
 import torch.nn.parallel.distributed as _in_torch
 
+from globaltensor._forwarding import all_names_of as _all_names_of
 from globaltensor._nn.data_parallel import DistributedDataParallel as DistributedDataParallel
 
-
-def __getattr__(name: str) -> _Any:
-    return getattr(_in_torch, name)
+__getattr__, __dir__ = _all_names_of(_in_torch)
