@@ -56,7 +56,7 @@ def main():
             print(f"{ranks} processes, {arguments}", flush=True)
             launch = f"-m globaltensor run --backend processes -n {ranks}".split()
             command = [sys.executable, *launch, __file__, "--inside", *arguments.split()]
-            subprocess.run(command, check=True, cwd=folder, stderr=subprocess.DEVNULL)
+            subprocess.run(command, check=True, cwd=folder)
         print("plain transformers")
         with measured():
             model, _ = train_plainly(MODEL, example["TEXT"], 6)

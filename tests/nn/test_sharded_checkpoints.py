@@ -206,6 +206,7 @@ def test_a_rank_cannot_save_a_split_tensor_alone(way, tmp_path):
         dist.init_process_group("gloo")
     if way == "subgroup":
         options["process_group"] = dist.new_subgroups(1)[0]
-    text = failure_of(dcp.save, {"x": flow.ones(2, **on("S0"))}, checkpoint_id=tmp_path, **options)
-    assert f"x is also on rank {1 - flow.env.get_rank()}" in text
+    kind = RuntimeError if way == "no collectives" else dcp.CheckpointException
+    with pytest.raises(kind, match=f"x is also on rank {1 - flow.env.get_rank()}"):
+        dcp.save({"x": flow.ones(2, **on("S0"))}, checkpoint_id=tmp_path, **options)
     assert not list(tmp_path.iterdir())

@@ -26,6 +26,7 @@ from backends import (
 import globaltensor as flow
 from globaltensor import OutOfStepError
 from globaltensor._boxing import executor
+from globaltensor._values.errors import LayoutError
 from globaltensor._world import lockstep
 from globaltensor._world.carriers import Carrier
 from globaltensor._world.current import current_world
@@ -120,14 +121,17 @@ MISTAKES = {
     conversions_in_different_order: (OutOfStepError, "the tensors do not"),
     different_numbers: (OutOfStepError, "the same numbers"),
     numbers_that_python_hashes_alike: (OutOfStepError, "the same numbers"),
-    different_dtypes: (ValueError, "rank 0: dtype torch.float32.*rank {last}: dtype torch.float64"),
-    unbalanced_pieces: (ValueError, r"balanced.*rank {last}: shape \(12, 4\)"),
-    different_other_dims: (ValueError, r"rank {last}: shape \(12, 3\).*split\(1\)"),
-    different_placements: (ValueError, r"same valid placement.*rank {last}: S0 on cpu \[1\]"),
-    duplicate_rank: (ValueError, "duplicate"),
-    rank_beyond_world: (ValueError, "has rank 9 and the world size is"),
-    too_many_sbps: (ValueError, "one entry for each dimension"),
-    split_dim_out_of_range: (ValueError, "out of range"),
+    different_dtypes: (
+        LayoutError,
+        "rank 0: dtype torch.float32.*rank {last}: dtype torch.float64",
+    ),
+    unbalanced_pieces: (LayoutError, r"balanced.*rank {last}: shape \(12, 4\)"),
+    different_other_dims: (LayoutError, r"rank {last}: shape \(12, 3\).*split\(1\)"),
+    different_placements: (LayoutError, r"same valid placement.*rank {last}: S0 on cpu \[1\]"),
+    duplicate_rank: (LayoutError, "duplicate"),
+    rank_beyond_world: (LayoutError, "has rank 9 and the world size is"),
+    too_many_sbps: (LayoutError, "one entry for each dimension"),
+    split_dim_out_of_range: (LayoutError, "out of range"),
 }
 
 
