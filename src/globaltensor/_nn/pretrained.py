@@ -130,9 +130,8 @@ class _Loading:
         piece = torch.empty(
             layout.piece_shape(stored.shape, rank), dtype=tensor.dtype, device=device
         )
-        box = layout.box(stored.shape, rank)
-        is_read = box is not None and layout.holds_first_term(rank)
-        return stored.read(box or (), piece) if is_read else piece.zero_()
+        box = layout.box_kept(stored.shape, rank)
+        return piece.zero_() if box is None else stored.read(box, piece)
 
     def _are_equal(self, tensor: GlobalTensor, found: list[Stored]) -> bool:
         first = self._piece(tensor, found[0])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from globaltensor._values.box import Box, Shape
+from globaltensor._values.box import Box, Shape, as_index
 
 
 class Stored(NamedTuple):
@@ -19,8 +19,7 @@ class Stored(NamedTuple):
     def read(self, box: Box, into: torch.Tensor) -> torch.Tensor:
         """The file is mapped anew, as the pages that were read count as memory while it is open."""
         with _opened(self.file) as file:
-            index = tuple(slice(part.start, part.stop) for part in box)
-            return into.copy_(file.get_slice(self.name)[index]) if all(box) else into
+            return into.copy_(file.get_slice(self.name)[as_index(box)]) if all(box) else into
 
 
 def contents(path: Path) -> dict[str, Stored]:

@@ -10,8 +10,8 @@ from globaltensor._ops.registry import memory_operator
 from globaltensor._state.gathered import Gathered
 from globaltensor._state.state import Cause, State
 from globaltensor._state.totals import Total
-from globaltensor._state.wrapper import AnyWrapper, Wrapper, wrap, wrap_alias
-from globaltensor._torch_private import Operator, alias_versioned_with, define_operator
+from globaltensor._state.wrapper import AnyWrapper, Wrapper, versioned_with, wrap, wrap_alias
+from globaltensor._torch_private import Operator, define_operator
 from globaltensor._values.layout import Layout
 from globaltensor._values.placement import Placement
 from globaltensor._values.sbp import broadcast
@@ -39,9 +39,7 @@ def mirrored(weight: AnyWrapper, layout: Layout, cause: Cause, kept: State | Non
     else:
         result = run(_MIRROR, weight, layout, cause)
     # So that autograd notices a write to the weight between forward and backward.
-    sharing = alias_versioned_with(result, weight, type(weight))
-    sharing._state = result._state
-    return sharing
+    return versioned_with(result, weight)
 
 
 def handed_out(given: AnyWrapper, layout: Layout) -> AnyWrapper:

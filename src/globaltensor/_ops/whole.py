@@ -21,6 +21,7 @@ from globaltensor._state.state import State, from_whole
 from globaltensor._state.wrapper import Wrapper, rebind, wrap
 from globaltensor._torch_private import applying_lazy_bits, schema
 from globaltensor._values import arguments
+from globaltensor._values.box import as_index
 from globaltensor._values.box import whole as whole_box
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, replicated
@@ -106,7 +107,7 @@ def _padded(piece: torch.Tensor, spec: Spec, layout: Layout, device: torch.devic
     if (box := layout.box(spec.shape, current_world().rank)) is not None:
         # An expanded tensor, such as a mask, stays small: its repeated items are written once.
         once = tuple(slice(None if stride else 1) for stride in spec.stride)
-        whole[tuple(slice(part.start, part.stop) for part in box)][once].copy_(piece[once])
+        whole[as_index(box)][once].copy_(piece[once])
     return whole
 
 

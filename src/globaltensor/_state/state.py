@@ -18,7 +18,7 @@ from globaltensor._boxing.groups import group_of
 from globaltensor._state import fingerprints, known
 from globaltensor._state.totals import Total, Totals
 from globaltensor._torch_private import set_lazy_bits
-from globaltensor._values.box import Box, extent, within
+from globaltensor._values.box import Box, as_index, extent, within
 from globaltensor._values.device import piece_device
 from globaltensor._values.layout import Layout, everywhere, replicated
 from globaltensor._values.placement import Placement
@@ -331,13 +331,12 @@ class Borrowed(State):
 def from_whole(whole: torch.Tensor, layout: Layout, world: World, fingerprint: int) -> State:
     """Keep this rank's piece of a new tensor that every rank of the world has computed."""
     spec = spec_of(whole := whole.resolve_conj().resolve_neg(), layout)
-    box = layout.box(spec.shape, world.rank)
-    if box is None or not layout.holds_first_term(world.rank):
+    if (box := layout.box_kept(spec.shape, world.rank)) is None:
         piece = whole.new_zeros(layout.piece_shape(spec.shape, world.rank))
     elif extent(box) == spec.shape:
         piece = whole
     else:
-        piece = whole[tuple(slice(part.start, part.stop) for part in box)].clone()
+        piece = whole[as_index(box)].clone()
     state = State(copy(piece, piece_device(layout.placement.type, world)), spec, world, fingerprint)
     for observer in world.observers:
         observer.on_whole(spec)

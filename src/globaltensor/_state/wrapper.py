@@ -8,6 +8,7 @@ import torch
 
 from globaltensor._state.state import State
 from globaltensor._torch_private import (
+    alias_versioned_with,
     base_of,
     check_data_assignments,
     forbid_data_pointer,
@@ -78,6 +79,13 @@ def wrap_view(base: AnyWrapper, state: State) -> AnyWrapper:
     views = view._views = base._views = getattr(base, "_views", None) or set()
     views.add(weakref.ref(view, views.discard))
     return view
+
+
+def versioned_with(tensor: AnyWrapper, other: torch.Tensor) -> AnyWrapper:
+    """Return a tensor with the same state, whose writes autograd counts with the other's."""
+    sharing = alias_versioned_with(tensor, other, type(tensor))
+    sharing._state = tensor._state
+    return sharing
 
 
 def views_of(base: Wrapper) -> list[Wrapper]:

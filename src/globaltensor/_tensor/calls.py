@@ -179,8 +179,9 @@ def _prepared(
 
     def prepare(tensor: Any) -> Any:
         if isinstance(tensor, Wrapper):
-            must_move = needs_grad(tensor) or (name == "__setitem__" and _picks_items(args[1]))
-            if tensor._state.spec.layout.placement == placement or not must_move:
+            if tensor._state.spec.layout.placement == placement:
+                return tensor
+            if not needs_grad(tensor) and not (name == "__setitem__" and _picks_items(args[1])):
                 return tensor
             return relayout(tensor, replicated(placement), Cause(name, is_operator=True))
         if is_transformed(tensor):  # it may stand for a global one, which dispatch will see

@@ -19,7 +19,7 @@ from globaltensor._ops.conversions import (
 from globaltensor._state import fingerprints
 from globaltensor._state.ledger import Twin, ledger_of
 from globaltensor._state.state import Cause, State
-from globaltensor._state.wrapper import AnyWrapper, Wrapper, wrap
+from globaltensor._state.wrapper import AnyWrapper, Wrapper, versioned_with, wrap
 from globaltensor._tensor.adoption import as_gradient
 from globaltensor._torch_private import (
     alias_versioned_with,
@@ -211,11 +211,7 @@ def _global(
         state.piece = torch.empty_like(local).copy_(state.piece)
         state.announce_sharing(state.piece, local)
     ledger_of(world).enter(state, local)
-    if not gives:
-        return result
-    sharing = alias_versioned_with(result, local, cls)
-    sharing._state = state
-    return sharing
+    return versioned_with(result, local) if gives else result
 
 
 def _guarded(result: torch.Tensor, copy: bool) -> torch.Tensor:

@@ -101,8 +101,7 @@ def _made_in_pieces(
     like = make(*args, **{**options, "device": "meta"})
     layout = _fitted(layout, is_default_sbp, like.shape)
     spec = spec_of(like, layout)
-    box = layout.box(spec.shape, world.rank)
-    if box is not None and layout.holds_first_term(world.rank):
+    if (box := layout.box_kept(spec.shape, world.rank)) is not None:
         piece = piece_of(box, like, device)
     else:
         piece = like.new_zeros(layout.piece_shape(spec.shape, world.rank), device=device)

@@ -13,7 +13,7 @@ from globaltensor._naming import public
 from globaltensor._ops.conversions import converted
 from globaltensor._state.ledger import Claim, ledger_of
 from globaltensor._state.state import Cause
-from globaltensor._state.wrapper import state_of
+from globaltensor._state.wrapper import state_of, versioned_with
 from globaltensor._tensor.adoption import as_gradient
 from globaltensor._tensor.assembly import agree_on_layout
 from globaltensor._tensor.conversions import (
@@ -27,12 +27,11 @@ from globaltensor._tensor.conversions import (
 from globaltensor._tensor.requests import are_twins
 from globaltensor._tensor.tensor import GlobalTensor, Tensor
 from globaltensor._torch_private import (
-    alias_versioned_with,
     dtensor_versioned_with,
     without_torch_function,
 )
 from globaltensor._values.bounds import piece_shapes
-from globaltensor._values.box import Shape
+from globaltensor._values.box import Shape, extent
 from globaltensor._values.errors import LayoutError
 from globaltensor._values.hollow import class_like
 from globaltensor._values.layout import Layout, check_split_dims, parse_layout
@@ -97,7 +96,7 @@ class _FromDTensor(torch.autograd.Function):
     def forward(ctx: Any, dtensor: Any) -> torch.Tensor:
         result = _as_global(dtensor)
         ctx.mesh, ctx.result_placement = dtensor.device_mesh, result.placement
-        ctx.sbp = result._state.spec.layout.summed().sbp
+        ctx.grad_layout = result._state.spec.layout.summed()
         return torch.ops.aten.alias(result)  # type: ignore[no-any-return]
 
     @staticmethod
@@ -105,7 +104,7 @@ class _FromDTensor(torch.autograd.Function):
         with without_torch_function():
             # As in DTensor's own `redistribute`, the gradient returns in the layout of the input.
             arrived = as_gradient(GlobalTensor, grad, ctx.result_placement)
-            own = relayout(arrived, Layout(ctx.result_placement, ctx.sbp), _FROM, copy=True)
+            own = relayout(arrived, ctx.grad_layout, _FROM, copy=True)
             return to_dtensor(own, ctx.mesh)
 
 
@@ -146,7 +145,7 @@ def _as_global(dtensor: Any) -> GlobalTensor:
         layout = parse_layout(placement, list(map(_sbp_of, dtensor.placements)), world.size)
         check_split_dims(layout, shape)
         box = _cut_as_dtensor(layout, shape).box(shape, world.rank)
-        fits = box is None or piece.shape == tuple(map(len, box))
+        fits = box is None or piece.shape == extent(box)
         claim, twin = ledger_of(world).claim(piece, layout)
         return layout, _Note(type_name(dtensor), fits, claim, world.serial)
 
@@ -172,11 +171,7 @@ def _as_global(dtensor: Any) -> GlobalTensor:
         held_under=held,
         twin=twin if held == layout and are_twins(layout, shape, claims) else None,
     )
-    if held != layout:
-        return converted(result, layout, _FROM)
-    sharing = alias_versioned_with(result, dtensor, GlobalTensor)
-    sharing._state = result._state
-    return sharing
+    return versioned_with(result, dtensor) if held == layout else converted(result, layout, _FROM)
 
 
 def _cut_as_dtensor(layout: Layout, shape: Shape) -> Layout:

@@ -27,6 +27,7 @@ def matmul(
             raise ValueError(f"A product of {input.dtype} needs a whole alpha, not {alpha}.")
         alpha = int(alpha)
     factors = input.mT if transpose_a else input, other.mT if transpose_b else other
+    # With any keyword, even out=None, torch would flatten the batch dimensions.
     product = torch.matmul(*factors) if out is None else torch.matmul(*factors, out=out)
     if alpha != 1:
         product = product * alpha if out is None else product.mul_(alpha)

@@ -52,10 +52,10 @@ def made_like(
     cls: type[Wrapper], function: Any, template: Any, args: Sequence[Any], options: Options
 ) -> Any:
     """Call one of torch's ``*_like`` or ``new_*``, with ``placement`` and ``sbp`` as options."""
-    own = _layout_of(template)
-    if not torch.is_tensor(template) or not (_names_layout(options) or (not own and _by_mode())):
+    needs_other_layout = _names_layout(options) or (_by_mode() and not _layout_of(template))
+    if not needs_other_layout or not torch.is_tensor(template):
         return _by_torch(cls, function, template, args, options)
-    request = _Request.of(options, own or _by_mode())
+    request = _Request.of(options, _layout_of(template) or _by_mode())
     with without_torch_function():
         geometry = template.shape, template.stride()
         outline = torch.empty_strided(*geometry, dtype=template.dtype, device="meta")

@@ -48,4 +48,8 @@ def relative(inner: Box, outer: Box) -> Box:
 
 def within(inner: Box, outer: Box) -> tuple[slice, ...]:
     """Return the index that selects ``inner`` from a tensor that holds ``outer``."""
-    return tuple(slice(part.start, part.stop) for part in relative(inner, outer))
+    return as_index(relative(inner, outer))
+
+
+def as_index(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(part.start, part.stop) for part in box)

@@ -68,6 +68,10 @@ class Layout(NamedTuple):
         """Return whether ``rank`` keeps a value that becomes partial. The others hold zeros."""
         return not any(self.index_along(partial_sum, rank))
 
+    def box_kept(self, shape: Shape, rank: int) -> Box | None:
+        """Return what ``rank`` keeps of a whole value, or None if its piece is zeros or empty."""
+        return self.box(shape, rank) if self.holds_first_term(rank) else None
+
     def parts(self, dim: int) -> int:
         """Return into how many pieces a dimension is cut."""
         axes = zip(self.sbp, grid_shape(self.placement), strict=True)
