@@ -5,7 +5,8 @@ import warnings
 from importlib import metadata
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent / "docs" / "_ext"))
+_OWN_EXTENSIONS = Path(__file__).parent / "docs" / "_ext"
+sys.path.insert(0, str(_OWN_EXTENSIONS))
 # The last sphinx-autodoc-typehints for Python 3.11 would print this for every docstring.
 warnings.filterwarnings("ignore", ".*set_application", module="sphinx_autodoc_typehints")
 
@@ -19,10 +20,7 @@ extensions = [
     "sphinx_autodoc_typehints",
     "sphinx_copybutton",
     "globaltensor.sphinx",
-    "entries",
-    "example_runs",
-    "signature_tables",
-    "source_links",
+    *sorted(path.stem for path in _OWN_EXTENSIONS.glob("*.py")),
 ]
 
 # The site builds offline, so names from other projects stay plain text. Ours must all resolve.

@@ -1,18 +1,8 @@
-"""The built site in headless Chromium. ``tox -e browser`` builds it and runs this."""
-
-import os
-import shutil
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+"""Pages, search, links and copy buttons."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-
-SITE = Path(__file__).parents[2] / "build" / "site"
-PAGES = sorted(path.relative_to(SITE).as_posix() for path in SITE.rglob("*.html"))
-PHONE = {"width": 360, "height": 740}
+from built_site import PAGES, PHONE
+from playwright.sync_api import expect
 
 # Whatever is wider than the screen must be inside a box that scrolls by itself. Furo lets the whole
 # article scroll sideways, which does not count.
@@ -28,52 +18,6 @@ FIND_OVERFLOW = """() => {
         .map((node) => node.outerHTML.slice(0, 120));
     return document.documentElement.scrollWidth > innerWidth ? ["the page", ...wide] : wide;
 }"""
-
-
-class QuietHandler(SimpleHTTPRequestHandler):
-    def log_message(self, *details):
-        pass
-
-
-@pytest.fixture(scope="module")
-def origin():
-    assert PAGES, f"There is no site in {SITE}. Run `tox -e browser`."
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=SITE)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome"
-    program = next(filter(None, map(shutil.which, names)), None)
-    assert program, "Install Chromium, or set CHROMIUM to its path."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
-
-
-@pytest.fixture
-def problems():
-    return []
-
-
-@pytest.fixture
-def page(browser, origin, problems):
-    """A tab that notes its errors in ``problems``, and can reach nothing but the site."""
-
-    def refuse(route):
-        problems.append(f"request for {route.request.url}")
-        route.abort()
-
-    permissions = ["clipboard-read", "clipboard-write"]
-    with browser.new_context(base_url=origin, permissions=permissions) as context:
-        context.set_default_timeout(20_000)
-        context.route(lambda url: not url.startswith(origin), refuse)
-        tab = context.new_page()
-        tab.on("pageerror", lambda error: problems.append(str(error)))
-        tab.on("console", lambda note: note.type == "error" and problems.append(repr(note)))
-        yield tab
 
 
 def entry(page, name):
