@@ -13,7 +13,7 @@ PAGE = """\
 >>> import globaltensor as flow
 >>> x = flow.arange(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
 
-.. picture:: x, x < 2
+.. picture:: x, "<i>", x < 2
 
 >>> x += 70
 >>> 1 / 0
@@ -97,7 +97,8 @@ def test_sphinx_draws_from_the_examples_above(tmp_path, builder, extension):
     (tmp_path / "index.rst").write_text(PAGE)
     page, warnings = build(tmp_path, builder, extensions=[extension])
     assert page.count("<svg") == (4 if builder == "html" else 0)
-    page = re.sub(r"<title>.*?</title>|<text.*?</text>", "", page).replace("&lt;", "<")
+    assert ('<span class="sign">&lt;i&gt;</span><div' if builder == "html" else " <i>\n") in page
+    page = re.sub(r"<title.*?</title>|<text.*?</text>", "", page).replace("&lt;", "<")
     for title, values in [("x", "2 3"), ("x < 2", "False False"), ("later", "72 73")]:
         assert len(re.findall(rf"{title}: shape \(4,\)(?:.*\n){{4}}.*{values}", page)) == 1
     assert "rank 0 = rank 1 = rank 2" in page

@@ -26,6 +26,7 @@ from docutils.parsers.rst import directives
 from sphinx.util.docutils import SphinxDirective
 
 from globaltensor.__main__ import main
+from globaltensor._tools.pictures.svg import unseen
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 455, 15, 255
@@ -95,11 +96,11 @@ def _plot(table):
         path = " ".join(f"M{left} {top} {shape}" for left, top in [*spots, (key_x, key_y)])
         parts += [f'<path d="{path}" fill="{colour}"/>', _text(key_x + 18, key_y, name, "start")]
 
-    title = escape(f"Loss by step: {', '.join([line_name, *mark_names])}")
+    title = f"Loss by step: {', '.join([line_name, *mark_names])}"
     return (
         f'<svg class="plot" role="img" viewBox="0 0 {_RIGHT + 115} {_BOTTOM + 50}" font-size="13" '
-        f'fill="currentColor" style="width: 100%; max-width: 42em"><title>{title}</title>'
-        f"{''.join(parts)}</svg>"
+        f'fill="currentColor" style="width: 100%; max-width: 42em">'
+        f"{unseen('title', title)}{''.join(parts)}</svg>"
     )
 
 

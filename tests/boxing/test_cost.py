@@ -12,6 +12,7 @@ import globaltensor as flow
 from globaltensor._boxing.cells import Plan, plans_of_groups
 from globaltensor._boxing.cost import elements_sent
 from globaltensor._boxing.loads import count_elements_sent, loads
+from globaltensor._values.box import volume
 from globaltensor._values.layout import Layout
 from globaltensor._values.sbp import short_name
 
@@ -51,12 +52,12 @@ def test_each_ranks_load_adds_up_to_what_the_plans_send(data):
         whole, part = (shape[0] + 3, *shape[1:]), (range(2, 2 + shape[0]), *map(range, shape[1:]))
         source = source._replace(window=(whole, part))
     messages = [x for plan in plans_of_groups(source, target, shape) for x in plan.messages()]
-    total = sum(elements for *_, elements in messages)
+    total = sum(volume(message.box) for message in messages)
     assert count_elements_sent(source, target, shape) == total
     if total:
         found = loads(source, target, shape, itemsize=1)
         assert found.sent.sum() == total
-        assert {rank for *ends, _ in messages for rank in ends} <= set(found.ranks.flat)
+        assert {rank for x in messages for rank in (x.sender, x.receiver)} <= set(found.ranks.flat)
 
 
 def test_counting_needs_no_plan_within_a_placement(monkeypatch):

@@ -1,4 +1,4 @@
-"""``show``, and the Sphinx directive that draws its pictures."""
+"""``show`` of a tensor: who holds what."""
 
 import re
 from inspect import cleandoc
@@ -106,10 +106,30 @@ def test_many_values_become_ranges_in_order():
     """)
 
 
+def frames(picture):
+    rectangles = ElementTree.fromstring(picture.to_svg()).findall(f"{SVG}rect[@rx]")
+    return [(float(each.get("width")), float(each.get("height"))) for each in rectangles]
+
+
+def test_pieces_are_to_scale():
+    (three, _), (two, _) = frames(picture(np.zeros(5), [0, 1], S0, values=False))
+    assert three / two == pytest.approx(3 / 2)
+    (width, height), _ = frames(picture(np.zeros((800, 600)), [0, 1], S0))
+    assert width / height == pytest.approx(600 / 400)
+    (width, height), _ = frames(picture(np.zeros((800, 600)), [0, 1], S1))
+    assert width / height == pytest.approx(300 / 800)
+
+
+def test_a_caption_wraps_to_the_width_of_its_picture():
+    drawn = picture(np.zeros((2, 2)), [[0], [1]], [S0, B], name="a long name " * 5)
+    assert float(ElementTree.fromstring(drawn.to_svg()).get("width")) < 200
+    assert "shape (2, 2)," in "|".join(texts(drawn))
+
+
 def test_sums_and_copies_differ_without_colour():
     drawn = picture(1.5, [[0, 1], [2, 3]], [B, P], values=False)
     assert "| (rank 0 = rank 2) + (rank 1 = rank 3) |" in str(drawn)
-    assert "".join(texts(drawn)[1:]) == "(rank 0=rank 2)+(rank 1=rank 3)"
+    assert "".join(texts(drawn)).endswith("(rank 0=rank 2)+(rank 1=rank 3)")
     assert "dasharray" in drawn.to_svg()
     assert "dasharray" not in picture(1.5, [0, 1], B).to_svg()
 
@@ -164,7 +184,7 @@ def test_a_name_stays_text():
     name = '</text><script>alert("&amp;")</script>]]>\x00\n'
     drawn = picture([1], [0], B, name=name)
     shown = name.replace("\x00\n", r"\x00\n")
-    assert texts(drawn)[0].startswith(shown)
+    assert "".join(texts(drawn)).startswith(shown)
     assert str(drawn).startswith(shown)
     for markup in (drawn._repr_html_(), drawn._repr_svg_()):
         tags = {each.tag.removeprefix(SVG) for each in ElementTree.fromstring(markup).iter()}

@@ -38,6 +38,14 @@ class Round(NamedTuple):
     incoming: list[Move]
 
 
+class Message(NamedTuple):
+    sender: int
+    receiver: int
+    box: Box
+    # Whether it passes on a sum, and so comes after all others.
+    spreads: bool
+
+
 class _Delivery(NamedTuple):
     """Each of the receivers needs the sum of these terms over a cell."""
 
@@ -74,15 +82,15 @@ class Plan:
             for held in self._held_in(wanted):
                 yield from self._deliveries(held, wanted)
 
-    def messages(self) -> Iterator[tuple[int, int, int]]:
-        """Yield the sender, the receiver and the number of elements of all that is sent."""
+    def messages(self) -> Iterator[Message]:
+        """Yield all that is sent."""
         for cell, terms, receivers, summers, _ in self.deliveries():
             for summer, share in (
                 _shares(cell, summers) if summers else ((x, cell) for x in receivers)
             ):
-                ends = [(_sender(holders, summer), summer) for holders in terms]
-                ends += [(summer, receiver) for receiver in receivers] if summers else []
-                yield from ((a, b, volume(share)) for a, b in ends if a != b)
+                ends = [(_sender(holders, summer), summer, False) for holders in terms]
+                ends += [(summer, receiver, True) for receiver in receivers] if summers else []
+                yield from (Message(a, b, share, spreads) for a, b, spreads in ends if a != b)
 
     def rounds_of(self, rank: int) -> tuple[Round, Round]:
         """Return the round that reads the source's pieces, and the one that passes on sums."""

@@ -52,9 +52,9 @@ def loads(source: Layout, target: Layout, shape: Shape, itemsize: int) -> Loads:
     for plan in plans_of_groups(source, target, shape):
         if plan.sends_anything:
             counts: tuple[Counter[int], Counter[int]] = Counter(), Counter()
-            for *ends, elements in plan.messages():
+            for *ends, box, _ in plan.messages():
                 for count, rank in zip(counts, ends, strict=True):
-                    count[rank] += elements * itemsize
+                    count[rank] += volume(box) * itemsize
             rows.append([plan.members, *([count[x] for x in plan.members] for count in counts)])
             steps = max(steps, 1 + plan.spreads)
     ranks, sent, received = np.array(rows, np.int64).swapaxes(0, 1)

@@ -14,9 +14,9 @@ class Answer(SphinxDirective):
     def run(self) -> list[nodes.Node]:
         self.assert_has_content()
         return [
-            nodes.raw("", _OPENING, format="html"),
+            nodes.raw("", _OPENING, format="html", folds=True),
             *self.parse_content_to_nodes(),
-            nodes.raw("", "</details>", format="html"),
+            nodes.raw("", "</details>", format="html", folds=True),
         ]
 
 

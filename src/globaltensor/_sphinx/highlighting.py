@@ -14,6 +14,8 @@ from sphinx.util.typing import ExtensionMetadata
 from globaltensor._live.notation import LABEL, labelled_ranks
 
 _EXAMPLE = re.compile(r"(?P<code>^>>>.*\n(?:\.\.\.(?: .*)?\n)*)|.*\n", re.MULTILINE)
+# A line of a table, a matrix or a drawing has gaps, or is a rule or a frame.
+_ALIGNED = re.compile(r"\S  +\S|[|]|--|^ {3}")
 _COLOURS = 4  # as many as globaltensor.css has
 
 
@@ -51,7 +53,7 @@ def _output(line: str) -> Iterator[tuple[Any, str]]:
         colour, name = f"Rank{labelled_ranks(label)[0].start % _COLOURS}", label[0].rstrip()
         yield getattr(Generic.Output.Label, colour), name
         line = line.removeprefix(name)
-    yield Generic.Output, line
+    yield Generic.Output if _ALIGNED.search(line) else Generic.Output.Sentence, line
 
 
 def setup(app: Sphinx) -> ExtensionMetadata:

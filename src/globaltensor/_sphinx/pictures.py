@@ -4,6 +4,7 @@ import ast
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ from globaltensor._tools.costing.timeline import Timeline
 from globaltensor._tools.pictures.picture import Picture, show
 
 _logger = logging.getLogger(__name__)
+
+# A string is a sign between pictures.
+_Part = Picture | Timeline | str
 
 
 class _Request(nodes.General, nodes.Element):  # type: ignore[misc, unused-ignore]
@@ -86,12 +90,10 @@ def _draw(transcript: Transcript, requests: list[_Request], config: Config) -> N
     """Run the examples, with one more at the line of each picture."""
     if transcript.backend == "processes":
         raise ValueError("Its examples need processes, and pictures use simulated ranks.")
-    drawn: dict[int, list[Picture | Timeline]] = {}
+    drawn: dict[int, list[_Part]] = {}
 
     def keep(line: int, *named: tuple[str, Any]) -> None:
-        drawn[line] = [
-            x if isinstance(x, Picture | Timeline) else show(x, name=name) for name, x in named
-        ]
+        drawn[line] = [x if isinstance(x, _Part) else show(x, name=name) for name, x in named]
 
     shown = [each for each in transcript.checked if each.line < (requests[-1].line or 0)]
     for request in requests:
@@ -116,15 +118,25 @@ def _draw(transcript: Transcript, requests: list[_Request], config: Config) -> N
         elif position in errors or request.line not in drawn:
             _give_up(request, errors.get(position, "An example above it skips the page."))
         else:
-            request.replace_self(_nodes(drawn[request.line or 0]))
+            request.replace_self(_nodes(drawn[request.line or 0], request["expressions"]))
 
 
-def _nodes(pictures: list[Picture | Timeline]) -> list[nodes.Node]:
-    svg = "".join(picture._repr_html_() for picture in pictures)
-    text = "\n\n".join(map(str, pictures))
-    html = nodes.raw("", f'<div class="picture">{svg}</div>', format="html")
+def _nodes(parts: list[_Part], expressions: list[str]) -> list[nodes.Node]:
+    # A sign stays with the picture after it when the row wraps.
+    groups, signs = [], ""
+    for part in parts:
+        if isinstance(part, str):
+            signs += f'<span class="sign">{escape(part)}</span>'
+        else:
+            groups.append(f"<div>{signs}{part._repr_html_()}</div>")
+            signs = ""
+    text = "\n\n".join(map(str, parts))
+    html = f'<div class="picture">{"".join(groups)}{signs}</div>'
     plain = nodes.literal_block(text, text, language="text")
-    return [html, addnodes.only("", plain, expr="not html")]
+    return [
+        nodes.raw("", html, format="html", expressions=expressions),
+        addnodes.only("", plain, expr="not html"),
+    ]
 
 
 def _give_up(request: _Request, reason: str) -> None:

@@ -8,6 +8,7 @@ import torch
 from globaltensor._ops.conversions import TO_GLOBAL, givers
 from globaltensor._state import known
 from globaltensor._state.ledger import Claim, ledger_of
+from globaltensor._state.state import State
 from globaltensor._state.wrapper import AnyWrapper, state_of
 from globaltensor._tensor.assembly import (
     Offer,
@@ -97,16 +98,17 @@ def global_to_global(
     tensor: AnyWrapper, placement: Any, sbp: Any, grad_sbp: Any, check_meta: bool, copy: bool
 ) -> AnyWrapper:
     state = state_of(tensor)
-    spec, world = state.spec, state.world
-
-    def parse(placement: Any, sbp: Any) -> Layout:
-        placement = spec.layout.placement if placement is None else placement
-        layout = parse_layout(placement, spec.layout.sbp if sbp is None else sbp, world.size)
-        check_split_dims(layout, spec.shape)
-        return layout
-
     if check_meta:
         intent = Intent("to_global", "with check_meta", state.fingerprint())
-        agree_on_layout(world, intent, lambda: (parse(placement, sbp), None))
-    grad_layout = None if grad_sbp in (None, (), []) else parse(None, grad_sbp)
-    return relayout(tensor, parse(placement, sbp), TO_GLOBAL, grad_layout, copy)
+        agree_on_layout(state.world, intent, lambda: (target_layout(state, placement, sbp), None))
+    grad_layout = None if grad_sbp in (None, (), []) else target_layout(state, None, grad_sbp)
+    return relayout(tensor, target_layout(state, placement, sbp), TO_GLOBAL, grad_layout, copy)
+
+
+def target_layout(state: State, placement: Any, sbp: Any) -> Layout:
+    """Return the layout that a user asks for. What is left out stays as it is."""
+    own = state.spec.layout
+    placement = own.placement if placement is None else placement
+    layout = parse_layout(placement, own.sbp if sbp is None else sbp, state.world.size)
+    check_split_dims(layout, state.spec.shape)
+    return layout

@@ -24,7 +24,9 @@ _LOOKS = {
     "transfer": ("~", "#e69f00"),
     "waiting": (".", "none"),
 }
-_COLUMNS, _PIXELS, _LANE, _LONGEST_LABEL = 64, 640, 22, 24
+_COLUMNS, _LONGEST_LABEL = 64, 24
+# In pixels. The lanes narrow to fit the page, and all words still fit at the least width.
+_WIDEST, _NARROWEST, _LANE, _KEY = 640, 320, 20, 104
 
 
 class _Span(NamedTuple):
@@ -59,25 +61,32 @@ class Timeline:
 
     def to_svg(self) -> str:
         """Return the picture as an SVG document, which also serves inside HTML."""
-        labels = self._short_labels()
-        left, parts = max(map(svg.span, labels)) + svg.PAD, []
-        for at, (label, lane) in enumerate(zip(labels, self._lanes, strict=True)):
-            x, y = left, at * _LANE + 1
-            parts.append(svg.text(label, left - svg.PAD, y + _LANE / 2 - 1, "end"))
-            for activity, run in groupby(self._sampled(lane, _PIXELS)):
-                parts += _box(activity, x, y, width := len(list(run)))
-                x += width
-            parts.append(svg.rectangle(left, y, _PIXELS, _LANE - 2, svg.FRAME))
-        x, y = left, len(labels) * _LANE + 1
-        parts.append(svg.text("0", left, y + _LANE / 2, "start"))
-        parts.append(svg.text(in_seconds(self._seconds), left + _PIXELS, y + _LANE / 2, "end"))
-        for activity in _LOOKS:
-            parts += _box(activity, x, y + _LANE, _LANE)
-            parts.append(svg.rectangle(x, y + _LANE, _LANE, _LANE - 2, svg.FRAME))
-            parts.append(svg.text(activity, x + _LANE + svg.PAD, y + 1.5 * _LANE - 1, "start"))
-            x += _LANE + svg.span(activity) + 3 * svg.PAD
-        size = round(left + _PIXELS + 2), y + 2 * _LANE
-        return svg.document(*size, "What each rank does when", repr(self), parts)
+        parts, y = [], 0
+        for label, lane in zip(self._short_labels(), self._lanes, strict=True):
+            parts += svg.paragraph([label], y)
+            y, start = y + svg.LINE, 0
+            for activity, run in groupby(self._sampled(lane, _WIDEST)):
+                width = len(list(run))
+                parts.append(svg.rectangle(_share(start), y, _share(width), _LANE, _fill(activity)))
+                if activity != "waiting" and width * _NARROWEST / _WIDEST > svg.span("F"):
+                    parts.append(
+                        svg.text(_LOOKS[activity][0], _share(start + width / 2), y + _LANE / 2)
+                    )
+                start += width
+            parts.append(svg.rectangle(0, y, "100%", _LANE, svg.FRAME))
+            y += _LANE + 2
+        parts += svg.paragraph(["0"], y)
+        parts.append(svg.text(in_seconds(self._seconds), "100%", y + svg.LINE / 2, "end"))
+        for at, (activity, (sign, _)) in enumerate(_LOOKS.items()):
+            row, column = divmod(at, _NARROWEST // _KEY)
+            x, top = column * _KEY + 1, y + svg.LINE + svg.PAD + row * (_LANE + 2)
+            parts += [
+                svg.rectangle(x, top, _LANE, _LANE, look) for look in (_fill(activity), svg.FRAME)
+            ]
+            parts.append(svg.text(sign.strip("."), x + _LANE / 2, top + _LANE / 2))
+            parts.append(svg.text(activity, x + _LANE + svg.PAD, top + _LANE / 2, "start"))
+        title = "What each rank does when"
+        return svg.document(_WIDEST, top + _LANE + 2, title, repr(self), parts, zooms=False)
 
     def to_chrome_trace(self) -> str:
         """Return every operator and transfer as JSON, which Perfetto opens."""
@@ -139,9 +148,9 @@ def _signatures(prices: Sequence[Price], world_size: int) -> Any:
     return np.column_stack([clocks, digests])
 
 
-def _box(activity: str, x: float, y: float, width: float) -> list[str]:
-    sign, colour = _LOOKS[activity]
-    parts = [svg.rectangle(x, y, width, _LANE - 2, f'fill="{colour}" fill-opacity="0.55"')]
-    if activity != "waiting" and width > svg.span(sign) + 2:
-        parts.append(svg.text(sign, x + width / 2, y + _LANE / 2 - 1))
-    return parts
+def _fill(activity: str) -> str:
+    return f'fill="{_LOOKS[activity][1]}" fill-opacity="0.55"'
+
+
+def _share(samples: float) -> str:
+    return f"{samples / _WIDEST:.2%}"

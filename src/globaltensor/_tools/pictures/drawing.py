@@ -1,5 +1,6 @@
 """What a picture of a tensor says, whether it is then written as text or as SVG."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -25,10 +26,16 @@ class Contents(NamedTuple):
     checksum: int
 
 
+_UNSEEN = Contents((), 0)
+
+
 class Piece(NamedTuple):
     rank: int
     lines: Sequence[str]
     is_term: bool
+    # In elements. The last dimension runs across the page, and all others down it.
+    rows: int
+    columns: int
 
     @property
     def label(self) -> str:
@@ -44,7 +51,8 @@ Cell = list[Piece | str]
 
 
 class Drawing(NamedTuple):
-    title: str
+    # In phrases, between which a line may break.
+    caption: list[str]
     column_labels: list[str]
     row_labels: list[str]
     rows: list[list[Cell]]
@@ -63,7 +71,6 @@ def height_of(row: Sequence[Cell]) -> int:
 def draw(
     name: str, shape: Shape, layout: Layout, world_size: int, contents: Mapping[int, Contents]
 ) -> Drawing:
-    """The last dimension runs across the page, and all others down it."""
     dims = range(len(shape))
     regions = [
         _grouped((_index(layout, rank, dims[-1:]), rank) for rank in row)
@@ -78,10 +85,22 @@ def draw(
     )
     if len(row_labels[-1]) + width > _WIDEST and len(column_labels) > 1:
         rows, column_labels = [[cell] for row in rows for cell in row], [""]
-        row_labels = [f"[{_ranges(box)}]" for row in boxes for box in row]
+        row_labels = [region(box) for row in boxes for box in row]
     outside = set(range(world_size)).difference(layout.ranks)
     note = f"outside the placement: {name_ranks(outside)}" if outside else ""
-    return Drawing(_title(name, shape, layout), column_labels, row_labels, rows, note)
+    return Drawing(_caption(name, shape, layout), column_labels, row_labels, rows, note)
+
+
+def piece_of(rank: int, shape: Shape, layout: Layout, contents: Mapping[int, Contents]) -> Piece:
+    *others, columns = 1, *layout.piece_shape(shape, rank)
+    rows = math.prod(others)
+    lines = contents.get(rank, _UNSEEN).lines if rows * columns else ("(empty)",)
+    is_term = any(layout.placement.ranks.shape[axis] > 1 for axis in layout.partial_axes)
+    return Piece(rank, lines, is_term, rows, columns)
+
+
+def region(box: Box) -> str:
+    return f"[{_ranges(box)}]"
 
 
 def _index(layout: Layout, rank: int, dims: range) -> tuple[int, ...]:
@@ -99,14 +118,10 @@ def _grouped(keyed_ranks: Iterable[tuple[tuple[int, ...], int]]) -> list[list[in
 
 def _cell(layout: Layout, shape: Shape, ranks: list[int], contents: Mapping[int, Contents]) -> Cell:
     terms = _grouped((layout.index_along(partial_sum, rank), rank) for rank in ranks)
-    blank = Contents(("(empty)",) if 0 in layout.piece_shape(shape, ranks[0]) else (), 0)
 
     def replicas(ranks: list[int]) -> Cell:
-        held = [contents.get(rank, blank) for rank in ranks]
-        pieces: list[Cell] = [
-            [Piece(rank, own.lines or blank.lines, len(terms) > 1)]
-            for rank, own in zip(ranks, held, strict=True)
-        ]
+        held = [contents.get(rank, _UNSEEN) for rank in ranks]
+        pieces: list[Cell] = [[piece_of(rank, shape, layout, contents)] for rank in ranks]
         signs = [" = " if a.checksum == b.checksum else " != " for a, b in pairwise(held)]
         cell = _joined(pieces, signs, ranks, may_shorten=not contents)
         return ["(", *cell, ")"] if len(ranks) > 1 and len(terms) > 1 else cell
@@ -135,7 +150,7 @@ def _column_label(box: Box) -> str:
     return {0: "", 1: "items {}", 2: "cols {}"}.get(len(box), "[..., {}]").format(_ranges(box[-1:]))
 
 
-def _title(name: str, shape: Shape, layout: Layout) -> str:
+def _caption(name: str, shape: Shape, layout: Layout) -> list[str]:
     grid = layout.placement.ranks
     ranks = f"ranks {grid.tolist()}"
     if grid.size > _MOST_RANKS_LISTED:
@@ -143,4 +158,5 @@ def _title(name: str, shape: Shape, layout: Layout) -> str:
         ranks += f" in a grid of {' x '.join(map(str, grid.shape))}" if grid.ndim > 1 else ""
     names = [repr(sbp).removeprefix("sbp.").replace("dim=", "") for sbp in layout.sbp]
     sbp = names[0] if len(names) == 1 else f"({', '.join(names)})"
-    return f"{printable(name)}{': ' if name else ''}shape {shape}, {ranks}, sbp {sbp}"
+    named = [f"{printable(name)}:"] if name else []
+    return [*named, f"shape {shape},", f"{ranks},", f"sbp {sbp}"]

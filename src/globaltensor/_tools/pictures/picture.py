@@ -4,44 +4,60 @@ import math
 
 import torch
 
+from globaltensor._boxing.executor import convert
 from globaltensor._naming import public
 from globaltensor._state import fingerprints
 from globaltensor._state.state import State
 from globaltensor._state.wrapper import state_of
+from globaltensor._tensor.requests import target_layout
 from globaltensor._tensor.tensor import GlobalTensor
-from globaltensor._tools.pictures.drawing import Contents, Drawing, draw
-from globaltensor._tools.pictures.svg import as_svg, in_html
-from globaltensor._tools.pictures.text import as_text
+from globaltensor._tools.pictures.drawing import Contents, draw
+from globaltensor._tools.pictures.exchange import draw_exchange
+from globaltensor._tools.pictures.exchange_svg import exchange_as_svg
+from globaltensor._tools.pictures.regions_svg import as_svg
+from globaltensor._tools.pictures.svg import in_html
+from globaltensor._tools.pictures.text import as_text, exchange_as_text
 from globaltensor._torch_private import without_torch_function
+from globaltensor._values.layout import Layout, SbpArgument
+from globaltensor._values.placement import Placement
 from globaltensor._world.interface import Intent
 
 _FEW_ELEMENTS = 64
 _FEW_RANKS = 8
+_MOST_RANKS_WITH_ARROWS = 16
+_SUM_IS_KNOWN = "The tensor remembers its sum, so to_global may send less."
 
 
 @public("globaltensor.inspecting.Picture")
 class Picture:
     """Who holds what of one global tensor, as text and as SVG."""
 
-    def __init__(self, drawing: Drawing) -> None:
-        self._drawing = drawing
+    def __init__(self, text: str, svg: str) -> None:
+        self._text, self._svg = text, svg
 
     def to_svg(self) -> str:
         """Return the picture as an SVG document, which also serves inside HTML."""
-        return as_svg(self._drawing, description=repr(self))
+        return self._svg
 
     def __repr__(self) -> str:
-        return as_text(self._drawing)
+        return self._text
 
     def _repr_html_(self) -> str:
-        return in_html(self.to_svg())
+        return in_html(self._svg)
 
     def _repr_svg_(self) -> str:
-        return self.to_svg()
+        return self._svg
 
 
 @public("globaltensor.show")
-def show(x: torch.Tensor, *, name: str = "", values: bool | None = None) -> Picture:
+def show(
+    x: torch.Tensor,
+    *,
+    to: SbpArgument | None = None,
+    placement: Placement | None = None,
+    name: str = "",
+    values: bool | None = None,
+) -> Picture:
     """Return a picture of which rank holds which piece of a global tensor."""
     if not isinstance(x, GlobalTensor):
         given = "a local tensor" if isinstance(x, torch.Tensor) else f"a {type(x).__name__}"
@@ -51,20 +67,32 @@ def show(x: torch.Tensor, *, name: str = "", values: bool | None = None) -> Pict
     if not isinstance(name, str):
         raise TypeError(f"The name of a picture must be a str, not {type(name).__name__}.")
     state = x._state if x._state.world.is_halted() else state_of(x)
-    shape, layout = state.spec.shape, state.spec.layout
-    obstacle = _why_no_values(state)
+    spec, world_size = state.spec, state.world.size
+    target = target_layout(state, placement, to)
+    ranks = len({*spec.layout.ranks, *target.ranks})
+    converts = to is not None or placement is not None
+    if converts and ranks > _MOST_RANKS_WITH_ARROWS:
+        raise ValueError(
+            f"show draws the messages among at most {_MOST_RANKS_WITH_ARROWS} ranks, not {ranks}. "
+            "To count what more ranks send, use record."
+        )
+    obstacle = _why_no_values(state, target)
     if values and obstacle:
         raise ValueError(f"show has no values to draw, as {obstacle}.")
     if values is None:
-        is_small = math.prod(shape) <= _FEW_ELEMENTS and len(layout.ranks) <= _FEW_RANKS
-        values = is_small and not obstacle
-    contents = _collect(state) if values else {}
-    return Picture(draw(name, shape, layout, state.world.size, contents))
+        values = math.prod(spec.shape) <= _FEW_ELEMENTS and ranks <= _FEW_RANKS and not obstacle
+    before, after = _collect(state, target) if values else ({}, {})
+    if not converts:
+        drawing = draw(name, spec.shape, spec.layout, world_size, before)
+        return Picture(text := as_text(drawing), as_svg(drawing, text))
+    note = _SUM_IS_KNOWN if state.known_total(target) else ""
+    exchange = draw_exchange(name, spec, target, world_size, (before, after), note)
+    return Picture(text := exchange_as_text(exchange), exchange_as_svg(exchange, text))
 
 
-def _why_no_values(state: State) -> str:
-    if state.spec.layout.placement.type == "meta":
-        return 'the tensor is on a "meta" placement. Leave out values=True'
+def _why_no_values(state: State, target: Layout) -> str:
+    if "meta" in (state.spec.layout.placement.type, target.placement.type):
+        return 'a tensor on a "meta" placement has none. Leave out values=True'
     if state.world.is_dry:
         return "a dry run has no data. Leave out values=True"
     if state.world.is_over:
@@ -74,15 +102,29 @@ def _why_no_values(state: State) -> str:
     return ""
 
 
-def _collect(state: State) -> dict[int, Contents]:
-    """Ranks share text, not tensors, so that looking is no transfer to record or refuse."""
+def _collect(state: State, target: Layout) -> tuple[dict[int, Contents], dict[int, Contents]]:
+    """Return what each rank holds, and what it would hold under ``target``.
+
+    This goes past the tensor's state, so that looking is no transfer to record, refuse or remember.
+    """
+    world, shape, source = state.world, state.spec.shape, state.spec.layout
+    target = target.with_type(source.placement.type)
+    change = "" if target == source else f" and {target}"
+    intent = Intent("show", f"of {list(shape)} under {source}{change}", state.fingerprint())
+
+    def everyones(piece: torch.Tensor) -> dict[int, Contents]:
+        return dict(
+            enumerate(world.share(intent, Contents(_lines(piece), fingerprints.of_data(piece))))
+        )
+
     with without_torch_function():
         piece = state.read().resolve_conj().resolve_neg()
-        mine = Contents(_lines(piece), fingerprints.of_data(piece))
-    layout = state.spec.layout
-    intent = Intent("show", f"of {list(state.spec.shape)} under {layout}", state.fingerprint())
-    everyones = state.world.share(intent, mine)
-    return {rank: everyones[rank] for rank in layout.ranks}
+        before = everyones(piece)
+        if target == source:
+            return before, before
+        return before, everyones(
+            convert(world, piece, shape, source, target, "show", state.fingerprint())
+        )
 
 
 def _lines(piece: torch.Tensor) -> tuple[str, ...]:

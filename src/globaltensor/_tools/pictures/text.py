@@ -1,6 +1,7 @@
 """A drawing in plain ASCII."""
 
 from globaltensor._tools.pictures.drawing import Cell, Drawing, height_of, width_of
+from globaltensor._tools.pictures.exchange import Exchange
 
 
 def as_text(drawing: Drawing) -> str:
@@ -9,7 +10,7 @@ def as_text(drawing: Drawing) -> str:
     margin = max(len(label) + 1 if label else 0 for label in drawing.row_labels)
     rule = " " * margin + "+" + "+".join("-" * (width + 2) for width in widths) + "+"
     heads = "   ".join(map(_centred, drawing.column_labels, widths))
-    lines = [drawing.title, " " * (margin + 2) + heads, rule]
+    lines = [" ".join(drawing.caption), " " * (margin + 2) + heads, rule]
     for label, row in zip(drawing.row_labels, drawing.rows, strict=True):
         for at in range(height_of(row)):
             cells = " | ".join(
@@ -18,6 +19,13 @@ def as_text(drawing: Drawing) -> str:
             lines.append(f"{'' if at else label:{margin}}| {cells} |")
         lines.append(rule)
     return "\n".join(line.rstrip() for line in [*lines, drawing.note] if line.strip())
+
+
+def exchange_as_text(exchange: Exchange) -> str:
+    lines = [as_text(exchange.before), " ".join(exchange.summary)]
+    for number, arrows in enumerate(exchange.rounds):
+        lines += ["  and then the sums:"] * number + [f"  {arrow}" for arrow in arrows]
+    return "\n".join(filter(None, [*lines, as_text(exchange.after), exchange.note]))
 
 
 def _line(cell: Cell, at: int) -> str:
