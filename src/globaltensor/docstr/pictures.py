@@ -16,11 +16,6 @@ add_docstr(
     after, and an arrow for each message that :meth:`Tensor.to_global` would send. ``x`` does not
     change, and :func:`record` and :func:`strict` see no transfer.
 
-    .. versionadded:: 0.1.0
-
-    .. versionchanged:: 0.2.0
-        ``to`` and ``placement`` are new.
-
     Args:
         x: The tensor.
         to: The SBP to convert to, or on a grid one for each axis. By default, that of ``x``.
@@ -90,6 +85,11 @@ add_docstr(
                  |     1    |     2    |
                  |     3    |     4    |
                  +----------+----------+
+
+    .. versionadded:: 0.1.0
+
+    .. versionchanged:: 0.2.0
+        Added ``to`` and ``placement``.
     """,
 )
 
@@ -99,8 +99,6 @@ add_docstr(
 
     ``str(picture)`` is the text. A picture is plain data that does not follow later writes to the
     tensor, and :func:`~globaltensor.simulate` can return it to a notebook.
-
-    .. versionadded:: 0.1.0
 
     Example:
         >>> import globaltensor as flow
@@ -112,6 +110,8 @@ add_docstr(
         rows 0:100 |  rank 1  |
                    +----------+
         outside the placement: rank 0
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -123,12 +123,12 @@ add_docstr(
     terms of a partial sum have dashed outlines, and pieces are roughly to scale. In a conversion,
     the bytes that a rank sends stand above its arrows. On a narrow page the picture shrinks to fit.
 
-    .. versionadded:: 0.1.0
-
     Example:
         >>> import globaltensor as flow
         >>> x = flow.ones(2, placement=flow.placement("cpu", [0, 1]), sbp=flow.sbp.broadcast)
         >>> flow.show(x, name="a < b").to_svg()
         '<svg ...><title ...>a &lt; b: shape (2,), ranks [0, 1], sbp broadcast</title>...</svg>'
+
+    .. versionadded:: 0.1.0
     """,
 )
