@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import logging
 import os
 import queue
@@ -195,6 +196,15 @@ def test_lock_held_across_an_exchange_is_reported():
     line = program.__code__.co_firstlineno + 1
     with pytest.raises(flow.OutOfStepError, match=rf"(?s)Python lock.*1: stuck at \S+:{line}\n"):
         flow.simulate(program)
+
+
+@pytest.mark.usefixtures("impatient")
+def test_a_parse_that_another_thread_spoils_is_tried_again(monkeypatch):
+    spoiled = [SystemError("AST constructor recursion depth mismatch")]
+    verdicts = Mock(side_effect=itertools.chain(spoiled, itertools.repeat(True)))
+    monkeypatch.setattr(watchdog, "_source_acquires_lock", verdicts)
+    test_lock_held_across_an_exchange_is_reported()
+    assert verdicts.call_count > 1
 
 
 @pytest.mark.usefixtures("impatient")

@@ -108,7 +108,10 @@ def _by_source(position: Position) -> bool | None:
     if position.path.startswith(_FOR_PROCESSES):
         return False  # another process may release it
     span = next(islice(position.code.co_positions(), max(position.offset, 0) // 2, None))
-    return _source_acquires_lock(position.path, span)
+    try:
+        return _source_acquires_lock(position.path, span)
+    except SystemError:  # Python 3.11 can fail to parse while another thread does; ask again later
+        return None
 
 
 @lru_cache(maxsize=64)
