@@ -1,4 +1,4 @@
-"""Every public name is specified, shown at work, and listed in the reference."""
+"""Every public name is specified, dated, shown at work, and listed in the reference."""
 
 import inspect
 import pkgutil
@@ -61,8 +61,16 @@ def summary(text):
     return text.strip().partition("\n")[0]
 
 
+def versions_added(target):
+    text = attachments[id(target)].text if id(target) in attachments else ""
+    return re.findall(r"^    \.\. versionadded:: (.*)", text, re.MULTILINE)
+
+
 PUBLIC = dict(public_names("globaltensor", globaltensor))
 SPECIFIED = [each for each in attachments.values() if Path(each.path).parent == DOCSTR]
+RELEASES = "0.1.0", "0.2.0"
+# What public_names yields for that release.
+FIRST_NAMES = set((ROOT / "tests" / "data" / "names-0.1.0.txt").read_text(encoding="utf-8").split())
 
 
 def test_the_search_reaches_every_kind_of_name():
@@ -84,6 +92,20 @@ def test_every_public_name_has_attached_text_with_an_example():
 def test_every_public_name_has_a_place_in_the_reference():
     listed = {id(target) for target in in_the_reference()}
     assert [path for path, target in PUBLIC.items() if id(target) not in listed] == []
+
+
+def test_every_public_name_states_the_release_that_brought_it():
+    allowed = [[release] for release in RELEASES]
+    assert [path for path, target in PUBLIC.items() if versions_added(target) not in allowed] == []
+
+
+def test_the_names_marked_as_of_the_first_release_are_those_that_it_had():
+    marked = {path for path, target in PUBLIC.items() if versions_added(target) == ["0.1.0"]}
+    assert marked == FIRST_NAMES
+
+
+def test_no_name_of_the_first_release_has_gone():
+    assert FIRST_NAMES - PUBLIC.keys() == set()
 
 
 def test_each_definition_keeps_the_summary_of_its_attached_text():

@@ -1,4 +1,4 @@
-"""The one way in which data moves between devices."""
+"""Copying a local tensor between devices."""
 
 from contextlib import nullcontext
 

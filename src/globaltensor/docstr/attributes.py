@@ -19,6 +19,8 @@ add_docstr(
         [rank 1] sbp.split(dim=0) tensor([2])
         [rank 1] sbp.broadcast tensor([1, 2])
         [rank 1] sbp.partial_sum tensor([0, 0])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -45,6 +47,8 @@ add_docstr(
         [rank 0] tensor([0, 1, 2])
         [rank 1] tensor([3, 4])
         [rank 2] tensor([5, 6])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -56,6 +60,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.arange(3, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast).to_local()
         tensor([0, 1, 2])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -77,6 +83,8 @@ add_docstr(
         [rank 1] tensor(9)
         >>> dot.item()
         14
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -93,6 +101,8 @@ add_docstr(
         True
         >>> flow.sbp.split(1) == flow.sbp.split(axis=1), flow.sbp.split(1) == flow.sbp.split(0)
         (True, False)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -129,6 +139,10 @@ add_docstr(
         >>> flow.placement("cpu", ranks=[0, 0])
         Traceback (most recent call last):
         ValueError: A placement cannot have duplicate ranks, but ranks=[0, 0] has rank 0 ...
+
+    .. versionadded:: 0.1.0
+    .. versionchanged:: 0.2.0
+        Added ``hierarchy``, ``device_type``, ``device_ids`` and the dict of ranks.
     """,
 )
 
@@ -146,6 +160,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.placement.all("cpu")
         placement(type="cpu", ranks=[0, 1])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -157,6 +173,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.placement("meta", ranks=[0]).type
         'meta'
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -171,6 +189,8 @@ add_docstr(
         (2, 3)
         >>> flow.placement("cpu", grid.ranks[1])
         placement(type="cpu", ranks=[3, 4, 5])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -182,6 +202,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.placement(device_type="cpu", device_ids={0: [0, 1]}).device_type
         'cpu'
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -194,6 +216,8 @@ add_docstr(
         >>> grid = flow.placement("cpu", range(6), hierarchy=(2, 3))
         >>> grid.hierarchy, grid.ranks.tolist()
         (torch.Size([2, 3]), [[0, 1, 2], [3, 4, 5]])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -217,5 +241,7 @@ add_docstr(
         >>> x = flow.ones(2, device=flow.device("cpu"))
         >>> isinstance(x.device, flow.device)
         True
+
+    .. versionadded:: 0.1.0
     """,
 )

@@ -67,5 +67,7 @@ add_docstr(
         '3 at [0, 0], expected 11'
         >>> report.errors["output"]
         8.0
+
+    .. versionadded:: 0.1.0
     """,
 )

@@ -49,6 +49,8 @@ add_docstr(
         Traceback (most recent call last):
         TypeError: obj['x'] is a global tensor. To save its whole value, pass global_dst_rank=0 ...
         >>> folder.cleanup()
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -103,6 +105,10 @@ add_docstr(
         >>> flow.load(path, global_src_rank=1)
         Traceback (most recent call last):
         FileNotFoundError: [Errno 2] load failed on rank 1: No such file or directory: ...
+
+    .. versionadded:: 0.1.0
+    .. versionchanged:: 0.2.0
+        Added ``map_location``.
     """,
 )
 
@@ -139,6 +145,8 @@ add_docstr(
         >>> flow.load_state_dict(after, before.state_dict())
         >>> after.state[new]["momentum_buffer"].to_local()
         tensor([3., 3.])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -173,9 +181,10 @@ add_docstr(
         Every rank must make this call, and all raise the same error. Only checksums are sent.
 
     Note:
-        Parameters on ``"meta"`` are **replaced**, so create the optimizer afterwards. A buffer that
-        is not persistent is in no checkpoint. On ``"meta"`` it counts as missing, unless a model of
-        ``transformers`` around it can compute it, as it can the frequencies of a rotary embedding.
+        Parameters on ``"meta"`` are **replaced**, so create the optimizer afterwards
+        (:clause:`9.3`). A buffer that is not persistent is in no checkpoint. On ``"meta"`` it
+        counts as missing, unless a model of ``transformers`` around it can compute it, as it can
+        the frequencies of a rotary embedding.
 
     Example:
         >>> import os, tempfile, torch
@@ -198,6 +207,8 @@ add_docstr(
         [rank 0] tensor([[1., 2.]])
         [rank 1] tensor([[3., 4.]])
         >>> folder.cleanup()
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -230,6 +241,8 @@ add_docstr(
         >>> {name: tuple(tensor.shape) for name, tensor in state.items()}
         [rank 0] {'weight': (4, 2), 'bias': (4,)}
         [rank 1] {}
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -237,11 +250,11 @@ add_docstr(
     copy,
     """Copy a local tensor to ``device``.
 
-    Every move of data between devices goes through this function, also ``Tensor.to(device)`` on a
-    global tensor and a change of placement type. It never communicates with another rank.
+    It never communicates with another rank. To move a global tensor, use its ``to(device)``
+    (:clause:`8.2`).
 
     Args:
-        src: The tensor to copy.
+        src: The tensor to copy, which must be dense.
         device: The destination. ``"cuda"`` without an index is the current GPU.
         blocking: Whether to wait until a copy to a GPU is done. A copy to the CPU always blocks,
             as the host may read the result at any time.
@@ -261,7 +274,6 @@ add_docstr(
     Note:
         Nothing is copied if ``src`` is empty, or if ``out`` is the same view of the same memory.
         The copy runs on the current stream of its GPU side, and of the source if both are GPUs.
-        The CUDA paths have not been run on a GPU.
 
     Example:
         >>> import globaltensor as flow
@@ -275,5 +287,7 @@ add_docstr(
         >>> flow.copy(x, "cpu", out=flow.zeros(3))
         Traceback (most recent call last):
         ValueError: out must have the shape and dtype of src and be on the named device, ...
+
+    .. versionadded:: 0.1.0
     """,
 )

@@ -21,7 +21,8 @@ add_docstr(
 
     Note:
         When one rank passes a bad argument, every rank of the call raises the same error, and no
-        tensor is changed.
+        tensor is changed. The exception is a :func:`send` or :func:`recv` that names no valid peer:
+        it has nobody to tell, so only its own rank raises that error.
 
     Example:
         >>> import globaltensor as flow
@@ -31,6 +32,8 @@ add_docstr(
           rank 0: comm.all_reduce of float32[2] on cpu, at ...
           rank 1: comm.all_reduce of float32[3] on cpu, at ...
         Every rank must make the same communicating calls, in the same order.
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -49,6 +52,8 @@ add_docstr(
         >>> flow.comm.all_reduce(x)
         >>> x
         tensor([12, 14])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -67,6 +72,8 @@ add_docstr(
         >>> x
         [rank 0] tensor([1, 2])
         [rank 1] tensor([12, 14])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -84,6 +91,8 @@ add_docstr(
         >>> flow.comm.broadcast(x, src=1)
         >>> x
         tensor([11, 12])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -101,6 +110,8 @@ add_docstr(
         >>> flow.comm.all_gather(everyones, flow.tensor([1.0, 2.0]) + 10 * flow.env.get_rank())
         >>> everyones
         [tensor([1., 2.]), tensor([11., 12.])]
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -121,6 +132,8 @@ add_docstr(
         >>> flow.comm.all_gather_into_tensor(joined, mine)
         >>> joined
         tensor([ 1.,  2., 11., 12.])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -142,6 +155,8 @@ add_docstr(
         >>> print(everyones)
         [rank 0] [tensor([1., 2.]), tensor([11., 12.])]
         [rank 1] None
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -163,6 +178,8 @@ add_docstr(
         >>> mine
         [rank 0] tensor([1., 1.])
         [rank 1] tensor([-1., -1.])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -181,6 +198,8 @@ add_docstr(
         >>> total
         [rank 0] tensor([12., 14.])
         [rank 1] tensor([-12., -14.])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -202,6 +221,8 @@ add_docstr(
         >>> rows
         [rank 0] tensor([12.])
         [rank 1] tensor([14.])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -223,6 +244,8 @@ add_docstr(
         >>> column
         [rank 0] tensor([ 1., 11.])
         [rank 1] tensor([ 2., 12.])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -242,6 +265,8 @@ add_docstr(
         [rank 1] before
         [rank 0] after
         [rank 1] after
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -264,6 +289,8 @@ add_docstr(
         ... else:
         ...     print(flow.comm.recv(src=0))
         [rank 1] tensor([[3, 4, 5]])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -296,5 +323,7 @@ add_docstr(
         >>> theirs
         [rank 0] tensor([0, 1])
         [rank 1] tensor([0])
+
+    .. versionadded:: 0.2.0
     """,
 )

@@ -50,6 +50,8 @@ add_docstr(
         >>> flow.dry_run(lambda: flow.randn(3).sum().item(), world_size=2)
         Traceback (most recent call last):
         RuntimeError: item needs values, but a dry run has no data. ...
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -85,6 +87,8 @@ add_docstr(
         >>> dataclasses.replace(cluster, efficiency=70)
         Traceback (most recent call last):
         ValueError: Hardware's efficiency must be a share, above 0 and at most 1, not 70.
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -102,6 +106,8 @@ add_docstr(
         >>> a100 = flow.Hardware.a100()
         >>> round(a100.flops / a100.memory_bandwidth)  # operations that take as long as a byte
         153
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -119,6 +125,8 @@ add_docstr(
         >>> h100 = flow.Hardware.h100()
         >>> h100.node_bandwidth / h100.network_bandwidth
         9.0
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -149,6 +157,8 @@ add_docstr(
         ([1000000, 1000000], [20000, 20000], [100000, 100000])
         >>> cost.seconds, cost.overlapped_seconds, cost.fits
         (1.5, 1.0, True)
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -200,6 +210,8 @@ add_docstr(
         module       computing  sending  at the peak
         0                1.6 s     15 s       240 GB
         (top level)     800 us                1.6 GB
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -233,6 +245,8 @@ add_docstr(
         {'parameters': 400, 'gradients': 0, 'optimizer_state': 0, 'activations': 120, 'other': 120}
         >>> cost.peak_bytes
         [640, 560]
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -255,6 +269,8 @@ add_docstr(
         rank 1 |.............~~~~FFFFFFFFFFFFF~~~~FFFFFFFFFFFFF~~~~FFFFFFFFFFFFF|
                0                                                              5 s
         F forward  B backward  O optimizer  ~ transfer  . waiting
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -277,6 +293,8 @@ add_docstr(
         ranks 32-63 |................................................................|
                     0                                                          94.5 us
         F forward  B backward  O optimizer  ~ transfer  . waiting
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -290,6 +308,8 @@ add_docstr(
         ...     y = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0)).exp()
         >>> graph.cost(flow.Hardware.h100()).timeline().to_svg()
         '<svg xmlns="http://www.w3.org/2000/svg" ...>ranks&#160;0,&#160;1</text>...</svg>'
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -309,6 +329,8 @@ add_docstr(
         >>> text = graph.cost(flow.Hardware.h100()).timeline().to_chrome_trace()
         >>> [event["name"] for event in json.loads(text)["traceEvents"]]
         ['thread_name', 'exp', 'all-gather']
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -345,6 +367,8 @@ add_docstr(
         rows       8  166 ms      166 ms           0 B  35.2 GB  yes
         inner      8  309 ms      183 ms       44.8 GB  83.2 GB  yes
         whole      8  1.33 s      1.33 s           0 B   102 GB  no
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -364,5 +388,7 @@ add_docstr(
         >>> costs = flow.compare(graphs, flow.Hardware.h100())
         >>> {name: cost.peak_bytes for name, cost in costs.items()}
         {'sbp.split(dim=0)': [16, 16], 'sbp.broadcast': [32, 32]}
+
+    .. versionadded:: 0.2.0
     """,
 )

@@ -11,6 +11,9 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.nn.parallel.replicate is torch.nn.parallel.replicate
         True
+
+    .. versionadded:: 0.2.0
+        Before, this name was torch's own.
     """,
 )
 
@@ -39,6 +42,9 @@ add_docstr(
         >>> model(flow.tensor([10.0 * flow.env.get_rank()])).backward()
         >>> model.weight.grad
         tensor([[5.]])
+
+    .. versionadded:: 0.2.0
+        Before, this name was torch's own.
     """,
 )
 
@@ -51,6 +57,9 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.utils.data.DataLoader is torch.utils.data.DataLoader
         True
+
+    .. versionadded:: 0.2.0
+        Before, this name was torch's own.
     """,
 )
 
@@ -72,5 +81,8 @@ add_docstr(
         >>> list(flow.utils.data.DistributedSampler(range(6), shuffle=False))
         [rank 0] [0, 2, 4]
         [rank 1] [1, 3, 5]
+
+    .. versionadded:: 0.2.0
+        Before, this name was torch's own.
     """,
 )

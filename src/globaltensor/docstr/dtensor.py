@@ -21,14 +21,15 @@ add_docstr(
             each of them.
 
     Note:
-        Every rank must make this call. The result shares memory with ``input``, and nothing is
-        sent, except in two cases. DTensor cuts an uneven split as ``torch.chunk`` does, so the
-        pieces may have to be cut anew. And it needs ascending ranks, so a tensor on ``[1, 0]``
-        first moves to ``[0, 1]``.
+        Every rank must make this call (:clause:`1.3`). The result shares memory with ``input``, and
+        nothing is sent, except in three cases. ``device_mesh`` may have other ranks than the
+        placement. DTensor cuts an uneven split as ``torch.chunk`` does, so the pieces may have to
+        be cut anew. And it needs ascending ranks, so a tensor on ``[1, 0]`` first moves to
+        ``[0, 1]``.
 
     Note:
-        A write to the result is like :doc:`one to a piece </concepts/views>`. If the result
-        requires a gradient, autograd refuses it.
+        A write to the result is like :doc:`one to a piece </concepts/views>` (:clause:`6.3`). If
+        the result requires a gradient, autograd refuses it.
 
     Example:
         >>> # ranks: 3
@@ -41,6 +42,8 @@ add_docstr(
         [rank 0] ([0, 1], [0, 1])
         [rank 1] ([2], [2, 3])
         [rank 2] ([3], [])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -61,9 +64,9 @@ add_docstr(
             not those of ``torch.chunk``, or the ranks of its mesh do not ascend along each axis.
 
     Note:
-        Every rank of the world must make this call, as they compare those things. The result
-        shares memory with ``input``, unless an uneven split is cut anew or an axis is replicated.
-        That the copies under ``Replicate`` are equal is trusted.
+        Every rank of the world must make this call, as they compare those things (:clause:`1.3`).
+        The result shares memory with ``input``, unless an uneven split is cut anew or an axis is
+        replicated. That the copies under ``Replicate`` are equal is trusted, as in :clause:`6.3`.
 
     Example:
         >>> import torch
@@ -77,5 +80,7 @@ add_docstr(
         >>> (x @ x).backward()
         >>> d.grad.full_tensor()
         tensor([2., 4.])
+
+    .. versionadded:: 0.2.0
     """,
 )

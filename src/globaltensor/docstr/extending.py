@@ -57,6 +57,8 @@ add_docstr(
         >>> flow.register_rule(torch.renorm, "rc->rc", example=example)
         Traceback (most recent call last):
         ValueError: The rule 'rc->rc' is wrong for aten.renorm.default: under the signature S1 -> S1 ...
+
+    .. versionadded:: 0.2.0
     """,  # noqa: E501
 )
 
@@ -84,9 +86,10 @@ add_docstr(
         RuntimeError: From the function, on the other ranks, if ``fn`` raises on some.
 
     Note:
-        Every rank must call the function, but ``fn`` runs only on those of the placement. Only the
-        conversion of the arguments sends tensor data. That the pieces make up the value that you
-        mean is trusted; :func:`check` compares it with ``fn`` on whole tensors.
+        Every rank must call the function, but ``fn`` runs only on those of the placement. In
+        forward, only the conversion of the arguments sends tensor data; backward may convert
+        gradients. That the pieces make up the value that you mean is trusted; :func:`check`
+        compares it with ``fn`` on whole tensors.
 
     Note:
         ``fn`` is local code. It draws random numbers from its rank's own generator, so ranks with
@@ -109,5 +112,7 @@ add_docstr(
         >>> total.backward()
         >>> total.item(), x.grad.tolist()
         (140.0, [10.0, 20.0, 30.0])
+
+    .. versionadded:: 0.2.0
     """,
 )

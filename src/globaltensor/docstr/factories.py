@@ -36,7 +36,8 @@ add_docstr(
         ValueError: If ``data`` differs between ranks, or the :ref:`layout is wrong <factory-args>`.
 
     Note:
-        For a global result, every rank of the world sends a checksum of ``data`` to the others.
+        For a global result, every rank of the world sends a checksum of ``data`` to the others
+        (:clause:`10.2`). If ``data`` is itself global, it is first gathered on every rank.
 
     Example:
         >>> import globaltensor as flow
@@ -50,6 +51,8 @@ add_docstr(
           rank 0: torch.int64 of shape (1,), checksum ...
           rank 1: torch.int64 of shape (1,), checksum ...
         To join different local tensors, use tensor(data).to_global(placement, sbp).
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -74,6 +77,8 @@ add_docstr(
         >>> x.to_local().shape
         [rank 0] torch.Size([2, 4])
         [rank 1] torch.Size([1, 4])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -95,6 +100,8 @@ add_docstr(
         >>> flow.zeros(3, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0)).to_local()
         [rank 0] tensor([0., 0.])
         [rank 1] tensor([0.])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -116,6 +123,8 @@ add_docstr(
         >>> flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.partial_sum).to_local()
         [rank 0] tensor([1., 1.])
         [rank 1] tensor([0., 0.])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -139,6 +148,8 @@ add_docstr(
         >>> x.to_local()
         [rank 0] tensor([7, 7])
         [rank 1] tensor([7])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -159,8 +170,9 @@ add_docstr(
         ValueError: If the :ref:`layout is wrong <factory-args>`.
 
     Note:
-        Up to 32,768 numbers are exactly torch's. Of a longer sequence each rank computes only its
-        piece, in double precision, so the last digit may be rounded otherwise than in torch.
+        Up to 32,768 numbers are exactly torch's: a rank makes them all, and keeps its piece. Of a
+        longer sequence it computes only its piece. Floating-point numbers may then differ from
+        torch's by about the last digit of the largest one (:clause:`1.2`).
 
     Example:
         >>> import globaltensor as flow
@@ -168,6 +180,8 @@ add_docstr(
         >>> x.to_local()
         [rank 0] tensor([10, 20])
         [rank 1] tensor([30, 40])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -188,7 +202,7 @@ add_docstr(
         ValueError: If the :ref:`layout is wrong <factory-args>`.
 
     Note:
-        A long sequence is rounded as for :func:`arange`.
+        A long sequence is rounded as for :func:`arange` (:clause:`1.2`).
 
     Example:
         >>> import globaltensor as flow
@@ -196,6 +210,8 @@ add_docstr(
         >>> x.to_local().tolist()
         [rank 0] [0.0, 0.25, 0.5]
         [rank 1] [0.75, 1.0]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -218,6 +234,8 @@ add_docstr(
         >>> flow.eye(2, 3, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0)).to_local()
         [rank 0] tensor([[1., 0., 0.]])
         [rank 1] tensor([[0., 1., 0.]])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -244,6 +262,8 @@ add_docstr(
         >>> x = flow.rand(5, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
         >>> x.tolist() == alone.tolist()
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -270,6 +290,8 @@ add_docstr(
         >>> first, second = x.to_local().to_global(both, flow.sbp.split(0)).tolist()
         >>> first == second
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -294,6 +316,8 @@ add_docstr(
         >>> dice = flow.randint(1, 7, (600,), placement=everyone, sbp=flow.sbp.split(0))
         >>> dice.unique().tolist()
         [1, 2, 3, 4, 5, 6]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -317,6 +341,8 @@ add_docstr(
         >>> order = flow.randperm(6, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
         >>> len(order.to_local()), sorted(order.tolist())
         (3, [0, 1, 2, 3, 4, 5])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -331,6 +357,9 @@ add_docstr(
         >>> y = x.new_empty(4, 3)
         >>> y.dtype, y.to_local().shape
         (torch.int8, torch.Size([2, 3]))
+
+    .. versionadded:: 0.2.0
+        Before, only torch's method had this name.
     """,
 )
 
@@ -344,6 +373,9 @@ add_docstr(
         >>> flow.tensor([7]).new_zeros(3, placement=both, sbp=flow.sbp.split(0)).to_local()
         [rank 0] tensor([0, 0])
         [rank 1] tensor([0])
+
+    .. versionadded:: 0.2.0
+        Before, only torch's method had this name.
     """,
 )
 
@@ -357,6 +389,9 @@ add_docstr(
         >>> x = flow.arange(4, placement=both, sbp=flow.sbp.split(0))
         >>> flow.new_ones(x, sbp=flow.sbp.broadcast).to_local()
         tensor([1, 1, 1, 1])
+
+    .. versionadded:: 0.2.0
+        Before, only torch's method had this name.
     """,
 )
 
@@ -369,6 +404,9 @@ add_docstr(
         >>> both = flow.placement("cpu", ranks=[0, 1])
         >>> flow.ones(1).new_full((4,), 7, placement=both, sbp=flow.sbp.split(0)).to_local()
         tensor([7., 7.])
+
+    .. versionadded:: 0.2.0
+        Before, only torch's method had this name.
     """,
 )
 
@@ -383,5 +421,8 @@ add_docstr(
         >>> x.new_tensor([5, 6]).to_local()
         [rank 0] tensor([5.])
         [rank 1] tensor([6.])
+
+    .. versionadded:: 0.2.0
+        Before, only torch's method had this name.
     """,
 )

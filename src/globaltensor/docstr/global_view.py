@@ -13,6 +13,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.utils.global_view.to_local is flow.to_local
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -32,6 +34,10 @@ add_docstr(
         >>> layout = flow.placement.all("cpu"), flow.sbp.split(0)
         >>> [flow.utils.global_view.to_global(x, *layout) for x in (7, "text")]
         [7, 'text']
+
+    .. versionadded:: 0.1.0
+    .. versionchanged:: 0.2.0
+        Added ``warn_on_non_tensor_leaf``. It is no longer :func:`globaltensor.to_global` itself.
     """,
 )
 
@@ -53,8 +59,9 @@ add_docstr(
         ValueError: If the placement has a rank that does not exist, or another number of axes.
 
     Note:
-        Each rank makes a factory's whole result, and keeps its piece. Where the result lacks a
-        dimension that ``sbp`` splits, as ``torch.tensor(0.0)`` does, it is broadcast.
+        Each rank makes a factory's whole result, and keeps its piece (:clause:`10.1`). Where the
+        result lacks a dimension that ``sbp`` splits, as ``torch.tensor(0.0)`` does, it is
+        broadcast.
 
     Example:
         >>> import globaltensor as flow
@@ -66,6 +73,8 @@ add_docstr(
         >>> x.to_local(), y.is_local
         [rank 0] (tensor([0, 1]), True)
         [rank 1] (tensor([2, 3]), True)
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -79,6 +88,8 @@ add_docstr(
         ...     inside = flow.utils.global_view.current_global_mode()
         >>> inside.is_enabled
         True
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -90,6 +101,8 @@ add_docstr(
         >>> from globaltensor.utils.global_view import current_global_mode
         >>> current_global_mode().is_enabled
         False
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -105,6 +118,8 @@ add_docstr(
         >>> with flow.global_mode(flow.placement("cpu", [1])):
         ...     flow.utils.global_view.current_global_mode().placement
         placement(type="cpu", ranks=[1])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -120,5 +135,7 @@ add_docstr(
         >>> with flow.global_mode(flow.placement.all("cpu")):
         ...     flow.utils.global_view.current_global_mode().sbp
         (sbp.broadcast,)
+
+    .. versionadded:: 0.2.0
     """,
 )

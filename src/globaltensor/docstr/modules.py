@@ -19,6 +19,8 @@ add_docstr(
         (True, True, True)
         >>> nn.Parameter is torch.nn.Parameter
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -44,6 +46,8 @@ add_docstr(
         >>> model(batch).sum().backward()
         >>> model.factor.grad.to_local()
         tensor(6.)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -72,22 +76,24 @@ add_docstr(
 
     Note:
         The module changes in place, but its local parameters are **replaced** with global ones, so
-        create the optimizer, or any list of them, afterwards. An older optimizer raises in
-        ``step``. From global to global, a parameter stays the same object, unless it moves to or
-        from ``"meta"``. Gradient hooks carry over to a replacement.
+        create the optimizer, or any list of them, afterwards. An older optimizer raises in ``step``
+        (:clause:`9.3`). From global to global, a parameter stays the same object, unless it moves
+        to or from ``"meta"`` (:clause:`9.4`). Gradient hooks carry over to a replacement.
 
     Note:
         Modules that share a parameter may be converted by separate calls, with the same placement
-        and SBP. Two parameters that share only their ``data`` stay tied when they become global,
-        but cannot change their layout afterwards.
+        and SBP (:clause:`9.2`). Two parameters that share only their ``data`` stay tied when they
+        become global. A later change of layout would untie them, so it raises if they require a
+        gradient.
 
     Note:
-        A local module under ``split`` is **concatenated**, so its parameters grow. To shard a
-        module, convert it to ``broadcast`` first. That also gives every rank the first rank's
-        initial values.
+        A local module under ``split`` is **concatenated**, so its parameters grow (:clause:`9.1`).
+        To shard a module, convert it to ``broadcast`` first. That also gives every rank the first
+        rank's initial values (:clause:`4.3`).
 
     Note:
-        Every rank must make this call, and it may communicate once for each tensor.
+        Every rank must make this call, and it may communicate for each tensor and each gradient
+        (:clause:`1.3`).
 
     Example:
         >>> import globaltensor as flow
@@ -106,6 +112,8 @@ add_docstr(
         >>> grown = flow.nn.Conv2d(3, 4, kernel_size=1).to_global(both, flow.sbp.split(0))
         >>> len(grown.weight), len(grown.weight.to_local())
         (8, 4)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -122,9 +130,9 @@ add_docstr(
         RuntimeError: If a parameter or buffer is local.
 
     Note:
-        This does not communicate, so a split parameter shrinks. For the whole model on every rank,
-        convert it to ``broadcast`` first. The parameters are new objects, which share memory with
-        the old ones: create the optimizer afterwards.
+        This does not communicate, so a split parameter shrinks (:clause:`9.6`). For the whole model
+        on every rank, convert it to ``broadcast`` first. The parameters are new objects, which
+        share memory with the old ones: create the optimizer afterwards (:clause:`9.3`).
 
     Example:
         >>> import globaltensor as flow
@@ -134,6 +142,8 @@ add_docstr(
         [rank 1] torch.Size([1, 2])
         >>> layer.weight.is_local
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -149,6 +159,8 @@ add_docstr(
         >>> flow.nn.ReLU().to_consistent(flow.placement.all("cpu"), flow.sbp.broadcast)
         Traceback (most recent call last):
         RuntimeError: to_consistent has been removed. Use to_global with the same arguments.
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -200,6 +212,8 @@ add_docstr(
         0.bias sbp.split(dim=0)
         1.weight sbp.split(dim=1)
         1.bias sbp.broadcast
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -227,6 +241,8 @@ add_docstr(
         >>> flow.to_local({"x": [x], "step": 5})
         [rank 0] {'x': [tensor([0, 1])], 'step': 5}
         [rank 1] {'x': [tensor([2])], 'step': 5}
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -239,6 +255,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.utils.hooks is torch.utils.hooks
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -262,7 +280,7 @@ add_docstr(
 
     Warning:
         Local tensors are read as broadcast **on trust**. If they differ between ranks, results may
-        be wrong without an error. :func:`check` verifies that they do not.
+        be wrong without an error (:clause:`1.7`). :func:`check` verifies that they do not.
 
     Example:
         >>> import torch
@@ -279,5 +297,7 @@ add_docstr(
         >>> y.to_local()
         [rank 0] tensor([10, 21])
         [rank 1] tensor([32])
+
+    .. versionadded:: 0.1.0
     """,
 )

@@ -33,6 +33,10 @@ add_docstr(
         ([1, 0, 1, 0], [1, 0, 1, 0])
         >>> flow.optim.SGD is torch.optim.SGD
         True
+
+    .. versionadded:: 0.1.0
+    .. versionchanged:: 0.2.0
+        Torch's other factories take ``placement`` and ``sbp``.
     """,
 )
 
@@ -61,6 +65,9 @@ add_docstr(
         >>> y = flow.matmul(x, x, transpose_b=True, alpha=10)
         >>> y.tolist(), y.sbp
         ([[50, 110], [110, 250]], (sbp.partial_sum,))
+
+    .. versionadded:: 0.2.0
+        Before, this name was torch's own.
     """,
 )
 
@@ -73,6 +80,8 @@ add_docstr(
         >>> from globaltensor import reference
         >>> reference.pieces(np.arange(3), ranks=[0, 1], sbp=["S0"])
         {0: array([0, 1]), 1: array([2])}
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -99,5 +108,7 @@ add_docstr(
         >>> flow.add_docstr(double, "Return twice x.")
         >>> double.__doc__
         'Return twice x.'
+
+    .. versionadded:: 0.1.0
     """,
 )

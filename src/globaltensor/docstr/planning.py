@@ -35,6 +35,8 @@ add_docstr(
         True
         >>> flow.plan(Double(), (x, True), default=second)(x, True).placement == first
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -99,5 +101,7 @@ add_docstr(
         >>> plan.fc2.bias.grad.to_local()
         [rank 0] tensor([])
         [rank 1] tensor([5., 5.])
+
+    .. versionadded:: 0.1.0
     """,
 )

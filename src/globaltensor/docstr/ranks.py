@@ -14,6 +14,8 @@ add_docstr(
         >>> print(f"I am {env.get_rank()} of {env.get_world_size()}")
         [rank 0] I am 0 of 2
         [rank 1] I am 1 of 2
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -29,6 +31,8 @@ add_docstr(
         >>> flow.env.get_rank()
         [rank 0] 0
         [rank 1] 1
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -40,6 +44,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.env.get_world_size()
         2
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -55,6 +61,8 @@ add_docstr(
         >>> flow.env.get_local_rank()
         [rank 0] 0
         [rank 1] 1
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -69,6 +77,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.env.get_node_size()
         1
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -89,6 +99,10 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.env.all_device_placement("cpu")
         placement(type="cpu", ranks=[0, 1])
+
+    .. versionadded:: 0.1.0
+    .. versionchanged:: 0.2.0
+        Added ``device_type``.
     """,
 )
 
@@ -123,8 +137,9 @@ add_docstr(
     Note:
         Each rank starts with a copy of the caller's random generators, environment and settings,
         and the caller keeps its own. Imported modules, and objects that ``fn`` closes over, are
-        shared, so make tensors and models inside ``fn``. A global tensor that is returned can still
-        be printed and give its piece, but cannot communicate. See :doc:`/concepts/ranks`.
+        shared, so make tensors and models inside ``fn``. A global tensor that is returned cannot
+        communicate. It can still give its piece, and printing it shows that piece. See
+        :doc:`/concepts/ranks`.
 
     Example:
         >>> # ranks: 1
@@ -138,6 +153,8 @@ add_docstr(
         [rank 1] tensor([2, 3])
         [rank 2] tensor([4])
         [10, 10, 10]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -164,5 +181,7 @@ add_docstr(
           rank 1: has finished its program
         Every rank must make the same communicating calls, in the same order.
         Raised on rank 0 of 2.
+
+    .. versionadded:: 0.1.0
     """,
 )

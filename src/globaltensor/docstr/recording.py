@@ -52,6 +52,8 @@ add_docstr(
         forward  all-reduce for relu  P -> B       [4, 8]  input    256
         forward  relu                 B -> B       [4, 8]
         sent 256 bytes: input 256
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -91,6 +93,8 @@ add_docstr(
         >>> with flow.strict():
         ...     x.to_global(sbp=flow.sbp.broadcast).relu().tolist()
         [1.0, 1.0, 1.0, 1.0]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -105,6 +109,8 @@ add_docstr(
         ...     y = -x
         >>> isinstance(graph, flow.inspecting.Graph)
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -131,6 +137,8 @@ add_docstr(
         forward  1       t     B -> B       [8, 2]
         forward  1       mm    S0, B -> S0  [6, 2]
         sent nothing
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -145,6 +153,8 @@ add_docstr(
         ...     y = x.exp().sum()
         >>> graph.ops
         [exp(float32[4] S0) -> float32[4] S0, sum(float32[4] S0) -> float32[] P]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -161,6 +171,10 @@ add_docstr(
         ...     y = x.cumsum(0).to_global(sbp=x.sbp)
         >>> graph.transfers
         [all-gather of input float32[4], S0 -> B, for cumsum: 16 bytes]
+
+    .. versionadded:: 0.1.0
+    .. versionchanged:: 0.2.0
+        Lists the calls that sent local tensors.
     """,
 )
 
@@ -176,6 +190,8 @@ add_docstr(
         ...     y = layer(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
         >>> graph.inputs
         (float32[6, 4] S0,)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -191,6 +207,8 @@ add_docstr(
         ...     y = layer(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
         >>> graph.weights
         (weight float32[8, 4] B, bias float32[8] B)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -205,6 +223,8 @@ add_docstr(
         ...     y = x.numpy()  # each rank sends its two numbers
         >>> graph.bytes
         16
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -231,6 +251,10 @@ add_docstr(
         ...     layer(x).relu().sum().backward()
         >>> graph.bytes_by_role()
         {'input': 0, 'weight': 0, 'input_grad': 0, 'weight_grad': 256}
+
+    .. versionadded:: 0.1.0
+    .. versionchanged:: 0.2.0
+        Added the key ``local``.
     """,
 )
 
@@ -250,6 +274,8 @@ add_docstr(
         ...     pass
         >>> graph.parameter_bytes()
         [80, 40]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -268,6 +294,8 @@ add_docstr(
         ...     layer(flow.ones(4, 10, placement=both, sbp=flow.sbp.split(0))).sum().backward()
         >>> graph.parameter_bytes(), graph.gradient_bytes()
         ([132, 132], [12, 12])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -307,6 +335,8 @@ add_docstr(
         ...     y = whole.cumsum(0) + whole.cumprod(0)
         >>> graph.warnings()
         []
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -332,6 +362,8 @@ add_docstr(
         forward  t                   weight[8, 4]       %0[4, 8]
         forward  addmm     %1[6, 4]  bias[8], %0[4, 8]  %2[6, 8]
         forward  relu      %2[6, 8]                     %3[6, 8]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -352,6 +384,8 @@ add_docstr(
           ...
           tensor0 -> step0 [label="float32[4] S0"]
         }
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -380,6 +414,8 @@ add_docstr(
         ...     y = flow.trace(x * x)
         >>> [(op.name, op.signature, op.fallback) for op in graph.ops]
         [('mul', 'S0, S0 -> S0', False), ('trace', 'B -> B', True)]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -395,6 +431,8 @@ add_docstr(
         ...     y = layer(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
         >>> graph.ops[-1].inputs
         (float32[6, 4] S0,)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -410,6 +448,8 @@ add_docstr(
         ...     y = layer(flow.ones(6, 4, placement=both, sbp=flow.sbp.split(0)))
         >>> graph.ops[-1].weights  # the layer has transposed its weight
         (bias float32[8] B, weight float32[4, 8] B)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -426,6 +466,8 @@ add_docstr(
         ...     y = x @ x
         >>> graph.ops[0].signature
         'S0, S0 -> P'
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -465,6 +507,8 @@ add_docstr(
         ...     print(transfer.explicit, transfer)
         True all-to-all of input float32[4, 4], S0 -> S1, for to_global: 32 bytes
         False all-gather of input float32[4, 4], S1 -> B, for sort: 64 bytes
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -484,5 +528,7 @@ add_docstr(
         >>> (transfer,) = graph.transfers
         >>> transfer.source.shape, transfer.source.sbp, transfer.target.sbp
         ((4,), (sbp.split(dim=0),), (sbp.broadcast,))
+
+    .. versionadded:: 0.1.0
     """,
 )

@@ -27,6 +27,8 @@ add_docstr(
         >>> from globaltensor import reference
         >>> reference.partition(np.arange(5), dim=0, parts=3)
         [array([0, 1]), array([2, 3]), array([4])]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -50,6 +52,8 @@ add_docstr(
         >>> reference.partition_backward([np.array([1.0, 2.0]), np.array([3.0])], grad, dim=0)
         >>> grad
         array([11., 12., 13.])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -79,6 +83,8 @@ add_docstr(
         >>> reference.combine([np.array([1]), np.array([2, 3])], dim=0)
         Traceback (most recent call last):
         ValueError: The pieces must have the balanced sizes [2, 1], not [1, 2].
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -102,6 +108,8 @@ add_docstr(
         >>> reference.combine_backward(np.array([1.0, 2.0, 3.0]), grads, dim=0)
         >>> grads
         [array([11., 12.]), array([23.])]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -123,6 +131,8 @@ add_docstr(
         >>> from globaltensor import reference
         >>> reference.replicate(np.array([1, 2]), copies=2)
         [array([1, 2]), array([1, 2])]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -147,6 +157,8 @@ add_docstr(
         >>> reference.replicate_backward([np.array([1.0, 2.0]), np.array([10.0, 20.0])], grad)
         >>> grad
         array([111., 122.])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -172,6 +184,8 @@ add_docstr(
         >>> from globaltensor import reference
         >>> reference.reduce([np.array([1, 2]), np.array([10, 20])])
         array([11, 22])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -194,6 +208,8 @@ add_docstr(
         >>> reference.reduce_backward(np.array([1.0, 2.0]), grads)
         >>> grads
         [array([11., 12.]), array([21., 22.])]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -225,6 +241,8 @@ add_docstr(
         array([ 2, -3])
         >>> reference.reduce([reference.cast(term, np.int64) for term in terms])
         array([ 1, -2])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -248,6 +266,8 @@ add_docstr(
         >>> reference.cast_backward(np.array([1.5, -2.5], dtype=np.float64), grad)
         >>> grad
         array([11.5,  7.5], dtype=float32)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -277,6 +297,8 @@ add_docstr(
         [array([0, 1, 2]), array([3, 4])]
         >>> reference.partition(reference.reverse(x, dim=0), dim=0, parts=2)
         [array([4, 3, 2]), array([1, 0])]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -301,6 +323,8 @@ add_docstr(
         >>> reference.reverse_backward(np.array([1.0, 2.0, 3.0]), grad, dim=0)
         >>> grad
         array([13., 12., 11.])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -337,6 +361,8 @@ add_docstr(
         {1: array([1, 2]), 0: array([3])}
         >>> reference.pieces(x, ranks=[[0, 1], [2, 3]], sbp=["S0", "P"])
         {0: array([1, 2]), 1: array([0, 0]), 2: array([3]), 3: array([0])}
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -370,6 +396,8 @@ add_docstr(
         array([11, 22])
         >>> reference.value(held, ranks=[1, 0], sbp=["B"])
         array([10, 20])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -399,6 +427,8 @@ add_docstr(
         >>> reference.pieces_backward(arriving, grad, ranks=[0, 1], sbp=["B"])
         >>> grad
         array([111., 122.])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -432,5 +462,7 @@ add_docstr(
         >>> reference.value_backward(np.array([1.0, 2.0]), grads, ranks=[0, 1], sbp=["B"])
         >>> grads
         {0: array([11., 12.]), 1: array([20., 20.])}
+
+    .. versionadded:: 0.1.0
     """,
 )

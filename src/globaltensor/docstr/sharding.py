@@ -30,8 +30,10 @@ add_docstr(
             nothing, or there is no such axis or stage. The module is then left as it was.
 
     Note:
-        On *p* ranks, a step sends at most 3 (*p* - 1) times the bytes of the weights under stage 3.
-        Under the others it sends 2 (*p* - 1) times, as data parallelism does.
+        Take a step on *p* ranks that calls each unit once. For the weights and their gradients, it
+        sends at most 3 (*p* - 1) times the bytes of the weights under stage 3. Under the others it
+        sends 2 (*p* - 1) times, as data parallelism does. Each gather and each sum is bounded by
+        :clause:`5.5`, and further calls or micro-batches need more of them.
 
     Note:
         While a submodule runs, ``self.weight`` is the gathered weight, which has no ``grad`` of its
@@ -62,6 +64,8 @@ add_docstr(
         backward reduce-scatter in layer 0
 
         The input needs no gradient, so backward had no use for the first weight.
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -74,13 +78,14 @@ add_docstr(
     need be inside the block.
 
     Note:
-        Until then ``grad`` is P, and has the right value for whatever reads it. An optimizer's
-        ``step`` sums it first. ``grad.to_local()`` is only the rank's own term.
+        Until then such a ``grad`` is P, and has the right value for whatever reads it. An
+        optimizer's ``step`` sums it first (:clause:`7.3`). ``grad.to_local()`` is only the rank's
+        own term.
 
     Note:
-        A term has the shape of the whole gradient, also for a parameter that :func:`shard` has
-        split. To save that memory, accumulate without this block, at one reduce-scatter for each
-        micro-batch.
+        A term has the shape of the whole gradient (:clause:`3.4`), also for a parameter that
+        :func:`shard` has split. To save that memory, accumulate without this block, at one
+        reduce-scatter for each micro-batch.
 
     Example:
         >>> import globaltensor as flow
@@ -96,5 +101,7 @@ add_docstr(
         sbp.partial_sum
         >>> weight.grad.sbp, weight.grad.tolist(), len(graph.transfers)
         ((sbp.broadcast,), [8.0, 12.0], 1)
+
+    .. versionadded:: 0.2.0
     """,
 )

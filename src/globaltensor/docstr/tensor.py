@@ -25,7 +25,8 @@ add_docstr(
 
     Note:
         Every rank must make the same calls on a global tensor, in the same order, as any operator
-        may communicate. That includes ranks outside the placement, which compute shapes only.
+        may communicate (:clause:`1.3`). That includes ranks outside the placement, which compute
+        shapes only (:clause:`2.4`).
 
     Example:
         >>> import globaltensor as flow
@@ -38,6 +39,10 @@ add_docstr(
         [rank 1] tensor([30])
         >>> x.sum().item()
         6
+
+    .. versionadded:: 0.1.0
+    .. versionchanged:: 0.2.0
+        Calling the class takes ``placement`` and ``sbp``.
     """,
 )
 
@@ -74,16 +79,19 @@ add_docstr(
 
         - ``split(dim)`` concatenates them along ``dim``, in the order of the placement. Their
           other sizes must match. Along ``dim`` they may differ by one, the larger ones first,
-          and the global size is their sum.
+          and the global size is their sum (:clause:`4.1`, :clause:`4.2`).
         - ``broadcast`` keeps the data of the placement's first rank and **discards the data of
-          the others**. The shapes must be equal, and are the global shape.
+          the others**. The shapes must be equal, and are the global shape (:clause:`4.3`,
+          :clause:`4.4`).
         - ``partial_sum`` makes the value their element-wise sum, without adding yet. The shapes
-          must be equal, and are the global shape.
+          must be equal, and are the global shape (:clause:`4.4`, :clause:`4.5`).
 
     Note:
-        Every rank must make this call, and it may communicate. From a local tensor, the result
-        shares memory with it. From a global tensor, the result has new memory, or is the same
-        object if nothing changes.
+        Every rank must make this call, and it may communicate (:clause:`1.3`). From a local tensor,
+        a rank's piece usually shares that tensor's memory, but not on a rank that receives a
+        broadcast (:clause:`4.10`). From a global tensor, the result has new memory, or is the same
+        object if the layout stays and neither ``copy`` nor ``grad_sbp`` is given (:clause:`5.2`,
+        :clause:`5.3`).
 
     Example:
         Local to S0 joins the ranks' tensors:
@@ -112,6 +120,8 @@ add_docstr(
         [rank 1] tensor([2])
         >>> halves.tolist()
         [1, 2]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -142,12 +152,14 @@ add_docstr(
             differ, or the shapes do not fit ``sbp``. Every rank raises the same error.
 
     Note:
-        The comparison involves every rank of the world. Data is sent only under ``broadcast``.
+        The comparison involves every rank of the world. Data is sent only under ``broadcast``
+        (:clause:`4.9`).
 
     Note:
         The piece shares memory with this tensor, unless ``copy`` is set or the device differs. A
-        rank that receives a broadcast gets new memory, and its own tensor is left as it was.
-        :doc:`/concepts/views` says what happens if another global tensor has that memory already.
+        rank that receives a broadcast gets new memory, and its own tensor is left as it was
+        (:clause:`4.3`). An expanded or conjugated view may be copied too, and so may memory that
+        another global tensor has already (:clause:`4.10`). :doc:`/concepts/views` says when.
 
     Example:
         >>> import globaltensor as flow
@@ -169,6 +181,8 @@ add_docstr(
           rank 0: shape (1,)
           rank 1: shape (3,)
         Give the ranks [2, 2] of its 4 items, as torch.tensor_split does.
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -176,9 +190,9 @@ add_docstr(
     Tensor.global_to_global,
     """Return the same value under another placement or SBP.
 
-    Any two layouts work: the placements may overlap or not, and may have different numbers of
-    axes. Into ``partial_sum``, data stays where it is and zeros fill the rest; of a broadcast
-    value, the first rank keeps its copy.
+    Any two layouts work: the placements may overlap or not, and may have different numbers of axes.
+    Into ``partial_sum``, data stays where it is and zeros fill the rest; of a broadcast value, one
+    rank keeps its copy. If the placement stays, that is the first rank.
 
     Args:
         placement: The ranks that will hold the result. By default, this tensor's.
@@ -200,13 +214,15 @@ add_docstr(
         OutOfStepError: If a rank that must take part is making another call.
 
     Note:
-        Data moves among the ranks of the two placements, and a rank is sent only what it lacks.
-        On one placement, B to S, B to P and S to P send nothing. :doc:`/concepts/layouts` has
-        the cost of each conversion.
+        Data moves only among the ranks of the two placements (:clause:`5.8`). Between splits and
+        broadcasts, a rank is sent only what it lacks (:clause:`5.7`). On one placement with one
+        axis, B to S, B to P and S to P send nothing; on a grid they may, if another axis splits the
+        same dimension. :clause:`5.5` and :clause:`5.6` bound the bytes of each conversion.
 
     Note:
-        ``grad_sbp`` decides where backward communicates, and never changes a value. It shows in
-        a hook on this tensor. The ``grad`` of a leaf always has the leaf's own layout.
+        ``grad_sbp`` decides where backward communicates, and never changes a value. It shows in a
+        hook on this tensor (:clause:`7.5`). Outside :func:`~globaltensor.no_sync`, backward still
+        gives the ``grad`` of a leaf the leaf's own layout (:clause:`7.2`).
 
     Example:
         >>> import globaltensor as flow
@@ -223,6 +239,8 @@ add_docstr(
         [rank 1] [[1, 2], [3, 4]]
         >>> rows.global_to_global() is rows
         True
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -243,13 +261,14 @@ add_docstr(
         RuntimeError: If this tensor is local.
 
     Note:
-        The result shares memory with this tensor, both ways, unless ``copy`` is set. A write to it
-        reaches no other rank. The call does not communicate, except to refresh a view that needed
-        boxing. See :doc:`/concepts/views` for both.
+        The result shares memory with this tensor, both ways, unless ``copy`` is set
+        (:clause:`6.2`). A write to it reaches no other rank (:clause:`6.3`). The call does not
+        communicate, except to refresh a :doc:`view that needed boxing </concepts/views>`
+        (:clause:`6.4`).
 
     Note:
         In backward, the ranks' gradients are joined under ``split`` and **summed** under
-        ``broadcast``. Under ``partial_sum``, the first rank's is taken.
+        ``broadcast``. Under ``partial_sum``, the first rank's is taken (:clause:`7.6`).
 
     Example:
         >>> import globaltensor as flow
@@ -261,6 +280,8 @@ add_docstr(
         >>> x.to_local()[0] = 0
         >>> x.tolist()
         [0, 2, 0]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -276,6 +297,8 @@ add_docstr(
         >>> flow.ones(2).to_consistent(flow.placement.all("cpu"), flow.sbp.broadcast)
         Traceback (most recent call last):
         RuntimeError: to_consistent has been removed. Use to_global, with the same arguments.
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -288,6 +311,8 @@ add_docstr(
         >>> x = flow.ones(2)
         >>> x.is_global, x.to_global(flow.placement.all("cpu"), flow.sbp.broadcast).is_global
         (False, True)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -300,6 +325,8 @@ add_docstr(
         >>> x = flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)
         >>> x.is_local, x.to_local().is_local
         (False, True)
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -311,6 +338,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.ones(2).is_eager
         True
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -322,6 +351,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.ones(2).is_lazy
         False
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -336,13 +367,16 @@ add_docstr(
 
     Note:
         This does not communicate. The number is given at the first call, and depends on how the
-        value was computed. So ranks agree on it if they first ask at the same point of the program.
+        value was computed, and on how many tensors that were computed alike have one already. So
+        the ranks agree on it if they all make the same calls of this method (:clause:`1.3`).
 
     Example:
         >>> import globaltensor as flow
         >>> x = flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
         >>> x.global_id() == x.add_(1).global_id(), x.global_id() == x.clone().global_id()
         (True, False)
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -355,7 +389,7 @@ add_docstr(
         ValueError: If the ranks disagree, as they can after ``check_meta=False``.
 
     Note:
-        Every rank of the world must make this call. No data is sent.
+        Every rank of the world must make this call (:clause:`1.3`). No data is sent.
 
     Example:
         >>> import globaltensor as flow
@@ -367,6 +401,8 @@ add_docstr(
           rank 0: float32[4], S0 on cpu [0, 1]
           rank 1: float32[2], S0 on cpu [0, 1]
         ...
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -379,6 +415,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.local_to_global(torch.ones(2), flow.placement.all("cpu"), flow.sbp.split(0)).shape
         torch.Size([4])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -391,6 +429,8 @@ add_docstr(
         >>> x = flow.arange(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
         >>> flow.global_to_global(x, sbp=flow.sbp.broadcast).to_local()
         tensor([0, 1])
+
+    .. versionadded:: 0.2.0
     """,
 )
 
@@ -406,6 +446,8 @@ add_docstr(
         >>> x = flow.ones(2, placement=flow.placement("cpu", ranks=[1]), sbp=flow.sbp.broadcast)
         >>> x.placement
         placement(type="cpu", ranks=[1])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -423,6 +465,8 @@ add_docstr(
         >>> x = flow.ones(2, 3, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
         >>> x.sbp, x.T.sbp
         ((sbp.split(dim=0),), (sbp.split(dim=1),))
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -434,6 +478,8 @@ add_docstr(
         >>> import globaltensor as flow
         >>> flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0)).device
         device(type='cpu')
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -453,12 +499,13 @@ add_docstr(
         OutOfStepError: If the value must be gathered and a rank is making another call.
 
     Note:
-        On a global tensor this gathers the value on every rank of the world, so all must call it,
-        also those outside the placement.
+        On a global tensor this gathers the value on every rank of the world, unless each has it
+        already. So all must call it, also those outside the placement (:clause:`6.5`).
 
     Note:
-        The array is detached from autograd. Arithmetic with NumPy, as in ``x * array``, raises if
-        ``x`` requires a gradient, as it does in torch.
+        The array is detached from autograd. So that no gradient is lost unnoticed (:clause:`1.1`),
+        ``x * array`` and ``numpy.exp(x)`` raise if ``x`` requires one. A function that only reads
+        ``x`` as an array, such as ``numpy.asarray`` or ``numpy.dot``, does not raise.
 
     Example:
         >>> import globaltensor as flow
@@ -468,6 +515,8 @@ add_docstr(
         >>> x.to_local().numpy()
         [rank 0] array([0, 1])
         [rank 1] array([2])
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -479,12 +528,14 @@ add_docstr(
         OutOfStepError: If the value must be gathered and a rank is making another call.
 
     Note:
-        On a global tensor this communicates, as :meth:`numpy` does.
+        On a global tensor this may communicate, as :meth:`numpy` does (:clause:`6.5`).
 
     Example:
         >>> import globaltensor as flow
         >>> flow.eye(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(1)).tolist()
         [[1.0, 0.0], [0.0, 1.0]]
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -497,8 +548,8 @@ add_docstr(
         OutOfStepError: If the value must be gathered and a rank is making another call.
 
     Note:
-        On a global tensor this communicates, as :meth:`numpy` does. So do ``float(x)``,
-        ``if x:`` and formatting a 0-dim tensor.
+        On a global tensor this may communicate, as :meth:`numpy` does (:clause:`6.5`). So may
+        ``float(x)``, ``if x:`` and formatting a 0-dim tensor.
 
     Example:
         >>> import globaltensor as flow
@@ -508,6 +559,8 @@ add_docstr(
         [rank 1] tensor(5)
         >>> x.sum().item()
         6
+
+    .. versionadded:: 0.1.0
     """,
 )
 
@@ -519,9 +572,10 @@ add_docstr(
         OutOfStepError: If the value must be gathered and a rank is making another call.
 
     Note:
-        Printing a global tensor communicates, as :meth:`numpy` does, so ``if rank == 0: print(x)``
-        is a mistake. Make the text on every rank and print it on one. In
-        :ref:`a debugger <debugging>` nothing is sent, and the text has only this rank's piece.
+        Printing a global tensor may communicate, as :meth:`numpy` does, so
+        ``if rank == 0: print(x)`` is a mistake (:clause:`6.5`). Make the text on every rank and
+        print it on one. In :ref:`a debugger <debugging>` nothing is sent, and the text has only
+        this rank's piece.
 
     Example:
         >>> import globaltensor as flow
@@ -531,5 +585,7 @@ add_docstr(
         ...     print(text)
         [rank 0] tensor([0, 1, 2], placement=placement(type="cpu", ranks=[0, 1]),
         [rank 0]        sbp=(sbp.split(dim=0),), dtype=torch.int64)
+
+    .. versionadded:: 0.1.0
     """,
 )
