@@ -317,3 +317,9 @@ def test_blocks_in_docstrings_have_their_real_lines(pytester):
     result = gate(pytester)
     result.assert_outcomes(failed=1, passed=1, skipped=1)
     assert failures(result) == ["blocks.py:7"]
+
+
+def test_without_a_markdown_parser_the_error_names_a_package_on_pypi(pytester, monkeypatch):
+    monkeypatch.setitem(sys.modules, "globaltensor._gate.markdown", None)
+    pytester.makefile(".md", page=">>> 1\n1")
+    gate(pytester).stdout.fnmatch_lines(["*pip install markdown-it-py*"])

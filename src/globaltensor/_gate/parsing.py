@@ -82,7 +82,7 @@ def _lines(text: Text) -> list[str | None]:
     try:
         from globaltensor._gate.markdown import without_markup
     except ImportError:
-        raise ValueError("To read Markdown, run: pip install 'globaltensor[gate]'") from None
+        raise ValueError("To read Markdown, run: pip install markdown-it-py") from None
     return without_markup(text.content, may_quote=text.is_markdown)
 
 
