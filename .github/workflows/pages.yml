@@ -22,6 +22,9 @@ jobs:
           python-version: "3.11"
       - name: Run every example, and build the site
         run: .ci/run gate site
+        env:
+          # tox passes this on. pip prefers 2.13.0+cpu from here to PyPI's 2.13.0, which brings 5 GB.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
       - uses: actions/upload-pages-artifact@v4
         with:
           path: build/site
