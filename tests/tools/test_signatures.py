@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import globaltensor as flow
+from globaltensor._tools.signatures import WORKERS
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,10 @@ import globaltensor as flow
             "linear(input=<3x4x6>, weight=<5x6>)\n  S0, B -> S0\n  S1, B -> S1\n  S2, S1 -> P",
         ),
         (torch.trace, "trace has no rule"),
-        (F.interpolate, "interpolate is made of other operators"),
+        (F.normalize, "normalize is made of other operators"),
+        (F.interpolate, "upsample_nearest1d(self="),
+        (F.group_norm, "native_group_norm(input="),
+        (torch.Tensor.bernoulli_, "bernoulli_(self="),
         (torch.Tensor.transpose_, "transpose(self="),
         (torch.rand_like, "rand_like is random"),
         (torch.tanh, "tanh(self="),
@@ -30,6 +34,15 @@ import globaltensor as flow
 def test_signatures_finds_the_operator(op, start, capsys):
     flow.signatures(op)
     assert capsys.readouterr().out.startswith(start)
+
+
+@pytest.mark.parametrize("name", WORKERS)
+def test_a_function_gets_a_table_for_each_of_its_workers(name, capsys):
+    assert any(hasattr(owner, name) for owner in (torch, torch.Tensor, F))
+    flow.signatures(name)
+    calls = [line for line in capsys.readouterr().out.splitlines() if not line.startswith(" ")]
+    shown = dict.fromkeys(call.partition("(")[0] for call in calls)
+    assert list(shown) == [worker.rpartition("::")[2] for worker in WORKERS[name]]
 
 
 @pytest.mark.parametrize(

@@ -11,40 +11,66 @@ from globaltensor._ops.registry import entry_of
 from globaltensor._rules.call import Call, like
 from globaltensor._rules.notation import all_broadcast
 from globaltensor._rules.rule import Rule
-from globaltensor._rules.tables import RULES
-from globaltensor._rules.tables.products import matmul
 from globaltensor._torch_private import CustomOperator, Operator, Packet, overloads, schema
 
-# The operator that does the work of a well-known function.
-_WORKERS = {
-    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "convolution"),
-    **dict.fromkeys(("reshape", "flatten"), "view"),
-    **dict.fromkeys(("cross_entropy", "nll_loss"), "nll_loss_forward"),
-    "adaptive_avg_pool2d": "_adaptive_avg_pool2d",
-    "chunk": "split",
-    "layer_norm": "native_layer_norm",
-    "log_softmax": "_log_softmax",
-    "max_pool2d": "max_pool2d_with_indices",
-    "scaled_dot_product_attention": "_scaled_dot_product_flash_attention_for_cpu",
-    "softmax": "_softmax",
-    "to": "_to_copy",
+_SPATIAL = "1d", "2d", "3d"
+# The operators that do the work of a function, where torch gives them other names.
+WORKERS: dict[str, tuple[str, ...]] = {
+    **{f"conv{n}": ("convolution",) for n in _SPATIAL},
+    **{f"adaptive_avg_pool{n}": (f"_adaptive_avg_pool{n}",) for n in _SPATIAL[1:]},
+    **{f"max_pool{n}": (f"max_pool{n}_with_indices",) for n in _SPATIAL[1:]},
+    **dict.fromkeys(("reshape", "flatten"), ("view",)),
+    "bernoulli_": ("bernoulli_",),  # its rule is not that of the plain form
+    "chunk": ("split",),
+    "conj": ("_conj",),
+    "cross_entropy": ("_log_softmax", "nll_loss_forward"),
+    "dropout": ("native_dropout",),
+    "grid_sample": ("grid_sampler_2d",),
+    "group_norm": ("native_group_norm",),
+    "grouped_mm": ("globaltensor::grouped_mm",),
+    "interpolate": (
+        *(f"upsample_nearest{n}" for n in _SPATIAL),
+        *(f"upsample_{way}" for way in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    ),
+    "layer_norm": ("native_layer_norm",),
+    "log_softmax": ("_log_softmax",),
+    "matmul": ("globaltensor::matmul",),
+    "nll_loss": ("nll_loss_forward",),
+    "pad": (
+        "constant_pad_nd",
+        *(f"{way}_pad{n}" for way in ("reflection", "replication") for n in _SPATIAL),
+    ),
+    "prelu": ("_prelu_kernel",),
+    "scaled_dot_product_attention": ("_scaled_dot_product_flash_attention_for_cpu",),
+    "softmax": ("_softmax",),
+    "to": ("_to_copy",),
 }
 
 
 @public("globaltensor.signatures")
 def signatures(op: Any) -> None:
     """Print the layouts under which an operator needs no communication."""
+    print(signatures_as_text(op))
+
+
+def signatures_as_text(op: Any) -> str:
     name, ops = operators_named(op, "signatures")
-    # An in-place operator follows the plain one.
-    worker = _WORKERS.get(name, name.removesuffix("_"))
-    if worker == "matmul":
-        ops = [matmul]
-    elif worker != name and hasattr(torch.ops.aten, worker) and not _are_foreign(ops):
-        name, ops = operators_named(worker, "signatures")
+    workers = () if _are_foreign(ops) else WORKERS.get(name) or _plain_form(name)
+    found = [operators_named(worker, "signatures") for worker in workers] or [(name, ops)]
+    return "\n".join(_text_of(*each) for each in found)
+
+
+def _plain_form(name: str) -> tuple[str, ...]:
+    """An in-place operator follows the plain one."""
+    plain = name.removesuffix("_")
+    return (plain,) if plain != name and hasattr(torch.ops.aten, plain) else ()
+
+
+def _text_of(name: str, ops: list[Operator]) -> str:
     in_order = sorted(ops, key=lambda op: schema(op).overload != "default")
     rules = dict.fromkeys(rule for each in in_order for rule in entry_of(each).rules)
     tables = [table for rule in rules for table in _tables(rule, ops)]
-    print("\n".join(tables) or _without_example(name, ops))
+    return "\n".join(tables) or _without_example(name, ops)
 
 
 def _are_foreign(ops: list[Operator]) -> bool:
@@ -65,14 +91,9 @@ def operators_named(op: Any, action: str) -> tuple[str, list[Operator]]:
     packet = getattr(getattr(torch.ops, namespace or "aten"), name, None)
     ops = overloads(packet) if isinstance(packet, Packet) else []
     ops = [each for each in ops if any(x.takes_tensors for x in schema(each).arguments)]
-    if not ops and isinstance(op, str) and name not in _WORKERS:
+    if not ops and isinstance(op, str) and name not in WORKERS:
         raise ValueError(f"Torch has no operator named {name!r}. Pass one such as torch.mm.")
     return name, [each for each in ops if schema(each).overload == overload] or ops
-
-
-def built_in_tables() -> list[str]:
-    tables = [_table(rule, rule.example_calls(op)[0]) for rule in RULES for op in rule.ops]
-    return sorted(tables, key=lambda table: table.lstrip("_"))
 
 
 def _tables(rule: Rule, ops: list[Operator]) -> list[str]:

@@ -12,6 +12,11 @@ add_docstr(
     each result. It holds on every axis of a placement by itself. Operands that fit no signature
     are converted until they do.
 
+    A function such as ``conv2d`` is shown by the operator that does its work, here
+    ``convolution``. One that has several, as ``cross_entropy`` does, gets a table for each.
+
+    .. versionadded:: 0.1.0
+
     Args:
         op: A torch function, a tensor method, an ATen operator, or the name of one.
 
