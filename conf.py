@@ -44,6 +44,8 @@ pygments_dark_style = "github-dark"
 html_favicon = "docs/_static/favicon.svg"
 html_static_path = ["docs/_static"]
 html_css_files = ["site.css"]
+html_js_files = ["copying.js"]
+html_search_scorer = str(_OWN_EXTENSIONS / "search_scorer.js")
 html_show_copyright = False
 
 # Prompts, and output.
