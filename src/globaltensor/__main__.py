@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from globaltensor._launch.processes import refuse_windows
 from globaltensor._launch.scripts import run_script
 from globaltensor._live.notation import BACKENDS, rank_count
 from globaltensor._live.prompt import Prompt
@@ -19,11 +20,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return the exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = (parser := _parser()).parse_args(arguments)
-    if options.command == "repl":
-        try:
-            prompt = Prompt(options.ranks, options.backend)
-        except ValueError as error:
-            parser.error(str(error))
+    try:
+        if options.command == "repl" or options.backend == "processes":
+            refuse_windows(f"{options.command} with the backend {options.backend}")
+        prompt = Prompt(options.ranks, options.backend) if options.command == "repl" else None
+    except ValueError as error:
+        parser.error(str(error))
+    if prompt:
         prompt.interact()
         return 0
     if arguments[: len(arguments) - len(options.args)][-2:] == [options.script, "--"]:

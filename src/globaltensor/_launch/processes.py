@@ -30,6 +30,12 @@ _GRACE_AFTER_FAILURE_S = 4.0
 _GRACE_AFTER_SIGNAL_S = 2.0
 
 
+def refuse_windows(feature: str) -> None:
+    """For what needs POSIX's signals, or ``select`` on a pipe."""
+    if sys.platform == "win32":
+        raise ValueError(f"{feature} does not work on Windows. Use Linux under WSL 2.")
+
+
 @contextlib.contextmanager
 def loopback_store(port: int = 0) -> Iterator[int]:
     """Host the store at which ranks meet, and yield its port, by default a free one."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import IO, Any
 
-from globaltensor._launch.processes import Process, start_ranks
+from globaltensor._launch.processes import Process, refuse_windows, start_ranks
 from globaltensor._live import worker
 from globaltensor._live.audience import Audience
 from globaltensor._live.ranks import Ranks, RanksLost, Result, SimulatedRanks, Task
@@ -37,6 +37,7 @@ class Overdue(RanksLost):
 
 class Pool(Ranks):
     def __init__(self, size: int) -> None:
+        refuse_windows("The backend processes")
         if size > MOST_PROCESSES:
             raise TooManyProcesses(
                 f"Statements run on at most {MOST_PROCESSES} processes, not {size}. "

@@ -33,7 +33,8 @@ from globaltensor._world.processes import ProcessWorld
 from globaltensor._world.rank_state import RankState
 
 # A terminal sends Ctrl-C to every process and other senders to one, so the pool passes it on.
-STOP_TOGETHER, STOP_NOW = signal.SIGUSR1, signal.SIGUSR2
+# Windows lacks these. It starts no pool, but the gate imports this module there too.
+STOP_TOGETHER, STOP_NOW = getattr(signal, "SIGUSR1", 0), getattr(signal, "SIGUSR2", 0)
 
 
 class Call(NamedTuple):

@@ -101,7 +101,8 @@ class _Turn:
 
 
 turn = _Turn()
-os.register_at_fork(after_in_child=turn.renew)
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=turn.renew)
 
 
 class _Minder:
