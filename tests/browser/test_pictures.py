@@ -10,7 +10,9 @@ from playwright.sync_api import expect
 SCREEN = {"width": 390, "height": 844}
 TEXTS = {path: (SITE / path).read_text(encoding="utf-8") for path in PAGES}
 WITH_PICTURES = [path for path in PAGES if 'role="img"' in TEXTS[path]]
-WITH_TRANSFERS = [path for path in PAGES if re.search(r'"go[^>]*>.*: [\d,]+ bytes\n', TEXTS[path])]
+WITH_TRANSFERS = [
+    path for path in PAGES if re.search(r'"go[^>]*>.*: [\d,]+ bytes\n?</span>', TEXTS[path])
+]
 LESSONS = [path for path in PAGES if path.startswith("tutorials/") and "index" not in path]
 OPEN_FOLDS = "document.querySelectorAll('details').forEach((fold) => { fold.open = true })"
 
