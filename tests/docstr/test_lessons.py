@@ -116,6 +116,7 @@ def test_a_lesson_has_its_parts_and_its_downloads_work(name, tmp_path, kernel):
 
     html, _ = build(TUTORIALS, name, tmp_path)
     assert re.findall(r'download href="(.*?)"', html) == [f"{name}.ipynb", f"{name}.py"]
+    assert "*" not in re.sub(r"(?s)<(pre|code|svg)\b.*?</\1>", "", html), "Markup is left over."
     notebook = nbformat.read(tmp_path / f"{name}.ipynb", as_version=4)
     nbformat.validate(notebook)
     outputs = run_notebook(notebook, kernel)

@@ -143,8 +143,8 @@ def test_ranks_that_ask_for_different_conversions_are_told():
 
 def test_bad_arguments():
     x = ones(2, sbp=S0)
-    with pytest.raises(TypeError, match="sbp must be"):
-        flow.show(x, to="B")
+    with pytest.raises(TypeError, match=r"(?s)sbp must be.*the placement as placement="):
+        flow.show(x, to=x.placement)
     with pytest.raises(TypeError, match="placement must be"):
         flow.show(x, placement=[0])
     with pytest.raises(ValueError, match="out of range"):

@@ -28,7 +28,8 @@ add_docstr(
         The picture. A prompt shows it as text and a notebook as SVG; in a script, print it.
 
     Raises:
-        TypeError: If ``x`` is not a global tensor, or another argument has the wrong type.
+        TypeError: If ``x`` is not a global tensor, or ``to``, ``placement`` or ``name`` has the
+            wrong type.
         ValueError: If ``values`` is true and there are none: on a ``"meta"`` placement, or for a
             tensor that :func:`simulate` has returned.
         ValueError: If ``to_global`` would refuse the layout, or a conversion has more than 16

@@ -100,7 +100,7 @@ def piece_of(rank: int, shape: Shape, layout: Layout, contents: Mapping[int, Con
 
 
 def region(box: Box) -> str:
-    return f"[{_ranges(box)}]"
+    return f"[{_ranges(box) or '...'}]"
 
 
 def _index(layout: Layout, rank: int, dims: range) -> tuple[int, ...]:

@@ -68,7 +68,11 @@ def show(
         raise TypeError(f"The name of a picture must be a str, not {type(name).__name__}.")
     state = x._state if x._state.world.is_halted() else state_of(x)
     spec, world_size = state.spec, state.world.size
-    target = target_layout(state, placement, to)
+    try:
+        target = target_layout(state, placement, to)
+    except (TypeError, ValueError) as error:
+        error.add_note("show takes the sbp as to=, and the placement as placement=.")
+        raise
     ranks = len({*spec.layout.ranks, *target.ranks})
     converts = to is not None or placement is not None
     if converts and ranks > _MOST_RANKS_WITH_ARROWS:
