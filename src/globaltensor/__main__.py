@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = (parser := _parser()).parse_args(arguments)
     try:
         if options.command == "repl" or options.backend == "processes":
-            refuse_windows(f"{options.command} with the backend {options.backend}")
+            refuse_windows("The prompt" if options.command == "repl" else "The backend processes")
         prompt = Prompt(options.ranks, options.backend) if options.command == "repl" else None
     except ValueError as error:
         parser.error(str(error))

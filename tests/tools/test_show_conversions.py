@@ -149,5 +149,7 @@ def test_bad_arguments():
         flow.show(x, placement=[0])
     with pytest.raises(ValueError, match="out of range"):
         flow.show(x, to=S1)
+    with pytest.raises(RuntimeError, match="needs data"):
+        flow.show(ones(2, sbp=S0, type="meta"), placement=x.placement)
     with pytest.raises(ValueError, match="at most 16 ranks, not 4096"):
         flow.dry_run(lambda: flow.show(ones(4096, 4096, sbp=S0), to=S1), 4096)

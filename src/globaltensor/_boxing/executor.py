@@ -36,8 +36,7 @@ def convert(
     fingerprint: int,
 ) -> torch.Tensor:
     """Return this rank's piece under ``target``, in new contiguous memory."""
-    if source.placement.type == "meta" != target.placement.type:
-        raise RuntimeError(f'{action} needs data, but a tensor on a "meta" placement has none.')
+    require_data(source, target, action)
     device = piece_device(target.placement.type, world)
     if world.is_dry and device.type != "meta":
         return hollow(target.piece_shape(shape, world.rank), piece.dtype, device)
@@ -61,6 +60,11 @@ def convert(
     if plan.spreads:
         run.round(spread, arriving, arriving)
     return result
+
+
+def require_data(source: Layout, target: Layout, action: str) -> None:
+    if source.placement.type == "meta" != target.placement.type:
+        raise RuntimeError(f'{action} needs data, but a tensor on a "meta" placement has none.')
 
 
 class _Region(NamedTuple):

@@ -37,6 +37,7 @@ def local_to_global(
     copy: bool,
     label: str,
 ) -> AnyWrapper:
+    """``to_global`` of a local tensor. That of a global one is ``global_to_global``, below."""
     world, twin = current_world(), None
 
     def parse() -> tuple[Layout, tuple[Offer, Claim]]:

@@ -14,7 +14,7 @@ add_docstr(
 
     With ``to`` or ``placement``, the picture is of a conversion. It has the pieces before and
     after, and an arrow for each message that :meth:`Tensor.to_global` would send. ``x`` does not
-    change, and :func:`record` and :func:`strict` see no transfer.
+    change, and :func:`record` and :func:`strict` do not see that conversion.
 
     Args:
         x: The tensor.
@@ -32,8 +32,9 @@ add_docstr(
             wrong type.
         ValueError: If ``values`` is true and there are none: on a ``"meta"`` placement, or for a
             tensor that :func:`simulate` has returned.
-        ValueError: If ``to_global`` would refuse the layout, or a conversion has more than 16
+        ValueError: If the layout does not fit the tensor, or a conversion has more than 16
             ranks in its two placements.
+        RuntimeError: If the conversion is from ``"meta"`` to a device with data.
 
     Note:
         To show values, every rank must make this call. With ``values=False`` it sends nothing.

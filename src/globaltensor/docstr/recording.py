@@ -364,6 +364,9 @@ add_docstr(
         forward  relu      %2[6, 8]                     %3[6, 8]
 
     .. versionadded:: 0.1.0
+
+    .. versionchanged:: 0.2.0
+        It lists the operators that were called, and not those that ran.
     """,
 )
 

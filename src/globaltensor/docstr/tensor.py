@@ -217,7 +217,8 @@ add_docstr(
         Data moves only among the ranks of the two placements (:clause:`5.8`). Between splits and
         broadcasts, a rank is sent only what it lacks (:clause:`5.7`). On one placement with one
         axis, B to S, B to P and S to P send nothing; on a grid they may, if another axis splits the
-        same dimension. :clause:`5.5` and :clause:`5.6` bound the bytes of each conversion.
+        same dimension. :clause:`5.5` and :clause:`5.6` bound the bytes of each conversion. A view
+        may first have to be brought up to date with its base (:clause:`1.9`).
 
     Note:
         ``grad_sbp`` decides where backward communicates, and never changes a value. It shows in a

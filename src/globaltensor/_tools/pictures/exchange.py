@@ -18,7 +18,9 @@ class Arrow(NamedTuple):
     bytes: int
 
     def __str__(self) -> str:
-        return f"rank {self.sender} -> rank {self.receiver}: {self.region}, {in_bytes(self.bytes)}"
+        return (
+            f"rank {self.sender} -> rank {self.receiver}: {self.region}, {exact_bytes(self.bytes)}"
+        )
 
 
 class Exchange(NamedTuple):
@@ -50,7 +52,11 @@ def draw_exchange(
                 size = volume(box) * spec.dtype.itemsize
                 rounds[spreads].append(Arrow(sender, receiver, region(box), size))
         count = sum(map(len, rounds))
-        summary = [f"{sent.kind}:", in_bytes(sent.bytes), f"in {count} message{'s' * (count > 1)}"]
+        summary = [
+            f"{sent.kind}:",
+            exact_bytes(sent.bytes),
+            f"in {count} message{'s' * (count > 1)}",
+        ]
 
     def pieces(layout: Layout, held: Mapping[int, Contents]) -> list[Piece]:
         plain = (piece_of(rank, shape, layout, held) for rank in layout.ranks)
@@ -69,5 +75,5 @@ def draw_exchange(
     )
 
 
-def in_bytes(count: int) -> str:
+def exact_bytes(count: int) -> str:
     return f"{count:,} byte{'s' * (count > 1)}"

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from globaltensor._tools.pictures import svg
 from globaltensor._tools.pictures.drawing import Piece
-from globaltensor._tools.pictures.exchange import Arrow, Exchange, in_bytes
+from globaltensor._tools.pictures.exchange import Arrow, Exchange, exact_bytes
 from globaltensor._tools.pictures.svg import LINE, PAD
 
 # In pixels: the least width, the height of an arrow, and the room over which ends are spread.
@@ -81,7 +81,7 @@ def _loads(arrows: list[Arrow]) -> Iterator[tuple[int, int, str]]:
     """Yield two numbered lines for each sender."""
     for rank, own in groupby(arrows, key=lambda arrow: arrow.sender):
         yield rank, 0, "sends"
-        yield rank, 1, in_bytes(sum(arrow.bytes for arrow in own))
+        yield rank, 1, exact_bytes(sum(arrow.bytes for arrow in own))
 
 
 def _arrow(arrow: Arrow, start: float, end: float, top: float) -> str:

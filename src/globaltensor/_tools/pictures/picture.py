@@ -1,10 +1,12 @@
 """``show``: collects what each rank holds, and returns a picture of it."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from globaltensor._boxing.executor import convert
+from globaltensor._boxing.executor import convert, require_data
 from globaltensor._naming import public
 from globaltensor._state import fingerprints
 from globaltensor._state.state import State
@@ -32,21 +34,21 @@ _SUM_IS_KNOWN = "The tensor remembers its sum, so to_global may send less."
 class Picture:
     """Who holds what of one global tensor, as text and as SVG."""
 
-    def __init__(self, text: str, svg: str) -> None:
-        self._text, self._svg = text, svg
+    def __init__(self, text: str, draw_svg: Callable[[str], str]) -> None:
+        self._text, self._draw_svg = text, draw_svg
 
     def to_svg(self) -> str:
         """Return the picture as an SVG document, which also serves inside HTML."""
-        return self._svg
+        return self._draw_svg(self._text)
 
     def __repr__(self) -> str:
         return self._text
 
     def _repr_html_(self) -> str:
-        return in_html(self._svg)
+        return in_html(self.to_svg())
 
     def _repr_svg_(self) -> str:
-        return self._svg
+        return self.to_svg()
 
 
 @public("globaltensor.show")
@@ -80,6 +82,7 @@ def show(
             f"show draws the messages among at most {_MOST_RANKS_WITH_ARROWS} ranks, not {ranks}. "
             "To count what more ranks send, use record."
         )
+    require_data(spec.layout, target, "This conversion")
     obstacle = _why_no_values(state, target)
     if values and obstacle:
         raise ValueError(f"show has no values to draw, as {obstacle}.")
@@ -88,10 +91,10 @@ def show(
     before, after = _collect(state, target) if values else ({}, {})
     if not converts:
         drawing = draw(name, spec.shape, spec.layout, world_size, before)
-        return Picture(text := as_text(drawing), as_svg(drawing, text))
+        return Picture(as_text(drawing), partial(as_svg, drawing))
     note = _SUM_IS_KNOWN if state.known_total(target) else ""
     exchange = draw_exchange(name, spec, target, world_size, (before, after), note)
-    return Picture(text := exchange_as_text(exchange), exchange_as_svg(exchange, text))
+    return Picture(exchange_as_text(exchange), partial(exchange_as_svg, exchange))
 
 
 def _why_no_values(state: State, target: Layout) -> str:
