@@ -6,6 +6,9 @@
 
        How many bytes has ``x``? Call that ``size``.
 
+       >>> import torch
+       >>> x = torch.ones(6)
+
        .. answer::
 
           >>> size = 4 * 6
