@@ -1,11 +1,9 @@
 """The extensions in docs/_ext, on small sites. tests/browser tries the real one."""
 
-import io
 from pathlib import Path
 
 import pytest
-from sphinx.application import Sphinx
-from sphinx.util.docutils import docutils_namespace
+from documents import sphinx_build
 
 HOST_VARIABLES = "GITHUB_REPOSITORY", "GITHUB_SERVER_URL", "READTHEDOCS_GIT_CLONE_URL"
 REPOSITORY = ".. repository::\n\n   Use a checkout.\n"
@@ -20,11 +18,9 @@ def build(tmp_path, monkeypatch):
 
     def built(text, *extensions):
         (tmp_path / "index.rst").write_text(f"Page\n====\n\n{text}")
-        site, warnings = tmp_path / "site", io.StringIO()
-        settings = {"extensions": list(extensions), "html_theme": "basic"}
-        with docutils_namespace():
-            Sphinx(tmp_path, None, site, site / ".cache", "html", settings, None, warnings).build()
-        return (site / "index.html").read_text(encoding="utf-8"), warnings.getvalue()
+        site = tmp_path / "site"
+        warnings = sphinx_build(tmp_path, site, extensions=list(extensions), html_theme="basic")
+        return (site / "index.html").read_text(encoding="utf-8"), warnings
 
     return built
 

@@ -1,11 +1,9 @@
 """The Sphinx extension, in a project of its own."""
 
-import io
 import re
 
 import pytest
-from sphinx.application import Sphinx
-from sphinx.util.docutils import docutils_namespace
+from documents import sphinx_build
 
 PAGE = """\
 .. picture:: early
@@ -68,10 +66,8 @@ everyone = flow.placement.all("cpu")
 
 def build(folder, builder, **settings):
     """Return the built page, and the warnings."""
-    out, warnings = folder / "out", io.StringIO()
-    with docutils_namespace():
-        Sphinx(folder, None, out, out, builder, settings, None, warnings).build()
-    return next(out.glob("index.[ht]*")).read_text(), warnings.getvalue()
+    warnings = sphinx_build(folder, out := folder / "out", builder, **settings)
+    return next(out.glob("index.[ht]*")).read_text(), warnings
 
 
 def test_a_site_in_markdown_gets_colours_pictures_and_answers(tmp_path):

@@ -20,10 +20,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return the exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = (parser := _parser()).parse_args(arguments)
+    prompt = None
     try:
-        if options.command == "repl" or options.backend == "processes":
-            refuse_windows("The prompt" if options.command == "repl" else "The backend processes")
-        prompt = Prompt(options.ranks, options.backend) if options.command == "repl" else None
+        if options.command == "repl":
+            prompt = Prompt(options.ranks, options.backend)
+        elif options.backend == "processes":
+            refuse_windows("The backend processes")
     except ValueError as error:
         parser.error(str(error))
     if prompt:

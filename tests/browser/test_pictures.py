@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from built_site import PAGES, SITE
+from built_site import OPEN_FOLDS, PAGES, SITE
 from playwright.sync_api import expect
 
 SCREEN = {"width": 390, "height": 844}
@@ -14,7 +14,6 @@ WITH_TRANSFERS = [
     path for path in PAGES if re.search(r'"go[^>]*>.*: [\d,]+ bytes\n?</span>', TEXTS[path])
 ]
 LESSONS = [path for path in PAGES if path.startswith("tutorials/") and "index" not in path]
-OPEN_FOLDS = "document.querySelectorAll('details').forEach((fold) => { fold.open = true })"
 
 # What lies outside the screen or outside its picture, and words that have shrunk too far.
 FIND_CUT_OFF = """() => [...document.querySelectorAll('article svg[role="img"]')].flatMap((svg) => {

@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from built_site import PAGES, PHONE
+from built_site import OPEN_FOLDS, PAGES, PHONE
 from playwright.sync_api import expect
 
 import globaltensor as flow
@@ -165,7 +165,7 @@ def test_copy_leaves_out_a_traceback(page):
 @pytest.mark.parametrize("path", [path for path in PAGES if path.startswith("tutorials/")])
 def test_the_blocks_of_a_lesson_can_be_pasted_in_a_row(page, path):
     page.goto(path)
-    page.locator("details").evaluate_all("(folds) => folds.forEach((fold) => fold.open = true)")
+    page.evaluate(OPEN_FOLDS)
     blocks = [copied(page, block) for block in page.locator(PYTHON).all()]
     assert blocks or path == "tutorials/index.html"
     assert [block for block in blocks if not block.endswith("\n\n")] == []
@@ -262,7 +262,7 @@ def test_a_name_leads_to_its_table_even_in_a_fold(page, text, anchor):
 def test_the_operators_page_fits_a_phone_with_every_fold_open(page):
     page.set_viewport_size(PHONE)
     page.goto("reference/operators.html")
-    page.locator("details").evaluate_all("(folds) => folds.forEach((fold) => fold.open = true)")
+    page.evaluate(OPEN_FOLDS)
     assert page.evaluate(FIND_OVERFLOW) == []
 
 

@@ -14,6 +14,7 @@ import nbclient
 import nbformat
 import pytest
 from backends import processes, results
+from documents import JUPYTER_FOLDERS
 
 import globaltensor as flow
 from globaltensor.__main__ import main
@@ -215,7 +216,7 @@ def test_the_stages_of_1f1b_work_at_the_same_time():
 
 
 def test_the_notebook_has_the_outputs_of_a_fresh_kernel(tmp_path, monkeypatch):
-    for variable in "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR":
+    for variable in JUPYTER_FOLDERS:
         monkeypatch.setenv(variable, str(tmp_path))
     saved = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
     fresh = nbclient.NotebookClient(copy.deepcopy(saved), coalesce_streams=True).execute()

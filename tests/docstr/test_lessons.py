@@ -11,9 +11,8 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+from documents import JUPYTER_FOLDERS, sphinx_build
 from jupyter_client.manager import KernelManager
-from sphinx.application import Sphinx
-from sphinx.util.docutils import docutils_namespace
 
 from globaltensor.__main__ import main
 
@@ -56,10 +55,8 @@ def build(source, name, out):
     extensions = ["globaltensor.sphinx", "example_runs", "exercises", "lesson_downloads"]
     assert set(extensions) <= set(settings["extensions"])
     overrides = {"extensions": extensions, "root_doc": name, "include_patterns": [f"{name}.rst"]}
-    warnings = io.StringIO()
-    with docutils_namespace():
-        Sphinx(source, None, out, out, "html", overrides, None, warnings).build()
-    return (out / f"{name}.html").read_text(), warnings.getvalue()
+    warnings = sphinx_build(source, out, **overrides)
+    return (out / f"{name}.html").read_text(), warnings
 
 
 def run_script(path, text):
@@ -83,7 +80,7 @@ def own_import_path(monkeypatch):
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for variable in "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR":
+        for variable in JUPYTER_FOLDERS:
             patch.setenv(variable, str(tmp_path_factory.mktemp("jupyter")))
         manager = KernelManager()
         manager.start_kernel()

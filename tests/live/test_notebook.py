@@ -4,6 +4,7 @@ import os
 
 import pytest
 from backends import HUNG_AFTER_S
+from documents import JUPYTER_FOLDERS
 from jupyter_client.manager import start_new_kernel
 
 import globaltensor as flow
@@ -14,9 +15,7 @@ PAIR = "flow.ones(2, placement=flow.placement('cpu', [0, 1]), sbp=flow.sbp.broad
 @pytest.fixture
 def run(tmp_path):
     """Return a function that runs a cell, and returns each output as its kind and its content."""
-    folders = dict.fromkeys(
-        ["IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"], str(tmp_path)
-    )
+    folders = dict.fromkeys(JUPYTER_FOLDERS, str(tmp_path))
     manager, client = start_new_kernel(HUNG_AFTER_S, env=os.environ | folders)
 
     def run(cell, interrupt_at=None):

@@ -8,6 +8,7 @@ import sys
 from functools import partial
 from typing import Any
 
+from globaltensor._launch.processes import refuse_windows
 from globaltensor._live.console import HOLD_S, Console
 from globaltensor._live.interpreter import Interpreter, Statement
 from globaltensor._live.keyboard import Keyboard, line_editing
@@ -20,6 +21,7 @@ _PASTED_PROMPT = re.compile(r"[ \t\xa0]*(>>>|\.\.\.)(?: |$|(?=\t))")
 
 class Prompt:
     def __init__(self, size: int, backend: str) -> None:
+        refuse_windows("The prompt")
         self._backend, self._ranks = backend, ranks_of(size, backend)
         self._keyboard = Keyboard()
         self._source, self._count = "", 0

@@ -64,27 +64,14 @@ class Timeline:
         parts, y = [], 0
         for label, lane in zip(self._short_labels(), self._lanes, strict=True):
             parts += svg.paragraph([label], y)
-            y, start = y + svg.LINE, 0
-            for activity, run in groupby(self._sampled(lane, _WIDEST)):
-                width = len(list(run))
-                parts.append(svg.rectangle(_share(start), y, _share(width), _LANE, _fill(activity)))
-                if activity != "waiting" and width * _NARROWEST / _WIDEST > svg.span("F"):
-                    parts.append(
-                        svg.text(_LOOKS[activity][0], _share(start + width / 2), y + _LANE / 2)
-                    )
-                start += width
-            parts.append(svg.rectangle(0, y, "100%", _LANE, svg.FRAME))
-            y += _LANE + 2
+            parts += _lane(self._sampled(lane, _WIDEST), y + svg.LINE)
+            y += svg.LINE + _LANE + 2
         parts += svg.paragraph(["0"], y)
         parts.append(svg.text(in_seconds(self._seconds), "100%", y + svg.LINE / 2, "end"))
-        for at, (activity, (sign, _)) in enumerate(_LOOKS.items()):
+        for at, activity in enumerate(_LOOKS):
             row, column = divmod(at, _NARROWEST // _KEY)
-            x, top = column * _KEY + 1, y + svg.LINE + svg.PAD + row * (_LANE + 2)
-            parts += [
-                svg.rectangle(x, top, _LANE, _LANE, look) for look in (_fill(activity), svg.FRAME)
-            ]
-            parts.append(svg.text(sign.strip("."), x + _LANE / 2, top + _LANE / 2))
-            parts.append(svg.text(activity, x + _LANE + svg.PAD, top + _LANE / 2, "start"))
+            top = y + svg.LINE + svg.PAD + row * (_LANE + 2)
+            parts += _key(activity, column * _KEY + 1, top)
         title = "What each rank does when"
         return svg.document(_WIDEST, top + _LANE + 2, title, repr(self), parts, zooms=False)
 
@@ -146,6 +133,26 @@ def _signatures(prices: Sequence[Price], world_size: int) -> Any:
     for number, (price, _) in enumerate(zip(prices, ticking(prices, clocks), strict=True), start=1):
         digests[price.ranks] += number * clocks[price.ranks] * (price.seconds > 0)
     return np.column_stack([clocks, digests])
+
+
+def _lane(samples: list[str], y: float) -> list[str]:
+    parts, start = [], 0
+    for activity, run in groupby(samples):
+        width = len(list(run))
+        parts.append(svg.rectangle(_share(start), y, _share(width), _LANE, _fill(activity)))
+        if activity != "waiting" and width * _NARROWEST / _WIDEST > svg.span("F"):
+            parts.append(svg.text(_LOOKS[activity][0], _share(start + width / 2), y + _LANE / 2))
+        start += width
+    return [*parts, svg.rectangle(0, y, "100%", _LANE, svg.FRAME)]
+
+
+def _key(activity: str, x: float, y: float) -> list[str]:
+    return [
+        svg.rectangle(x, y, _LANE, _LANE, _fill(activity)),
+        svg.rectangle(x, y, _LANE, _LANE, svg.FRAME),
+        svg.text(_LOOKS[activity][0].strip("."), x + _LANE / 2, y + _LANE / 2),
+        svg.text(activity, x + _LANE + svg.PAD, y + _LANE / 2, "start"),
+    ]
 
 
 def _fill(activity: str) -> str:

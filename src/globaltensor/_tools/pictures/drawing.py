@@ -9,7 +9,7 @@ from typing import NamedTuple
 from globaltensor._tools.escaping import printable
 from globaltensor._values.box import Box, Shape
 from globaltensor._values.layout import Layout
-from globaltensor._values.placement import position
+from globaltensor._values.placement import grid_shape, position
 from globaltensor._values.sbp import partial_sum, split_dim
 from globaltensor._world.errors import name_ranks
 
@@ -95,7 +95,7 @@ def piece_of(rank: int, shape: Shape, layout: Layout, contents: Mapping[int, Con
     *others, columns = 1, *layout.piece_shape(shape, rank)
     rows = math.prod(others)
     lines = contents.get(rank, _UNSEEN).lines if rows * columns else ("(empty)",)
-    is_term = any(layout.placement.ranks.shape[axis] > 1 for axis in layout.partial_axes)
+    is_term = any(grid_shape(layout.placement)[axis] > 1 for axis in layout.partial_axes)
     return Piece(rank, lines, is_term, rows, columns)
 
 

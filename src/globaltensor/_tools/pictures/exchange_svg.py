@@ -1,7 +1,6 @@
 """A conversion as SVG. Each rank has a column, and time runs down the page."""
 
 import math
-from collections.abc import Iterator
 from itertools import groupby
 
 from globaltensor._tools.pictures import svg
@@ -39,7 +38,7 @@ class _Sheet:
         tallest, widest = max(x.rows for x in pieces), max(x.columns for x in pieces)
         self._scale = svg.scale_for(2 * tallest, len(self._ranks) * widest)
         needs = [svg.size_of(piece, self._scale)[0] for piece in pieces]
-        needs += [svg.span(x) + PAD for each in exchange.rounds for _, _, x in _loads(each)]
+        needs += [svg.span(x) + PAD for each in exchange.rounds for x in _loads(each).values()]
         self.width = max((max(needs) + PAD) * len(self._ranks), _NARROWEST)
         self.top = 0.0
         self.parts: list[str] = []
@@ -58,8 +57,9 @@ class _Sheet:
         self.top += max(height for _, height in sizes) + 2 * PAD
 
     def draw_arrows(self, arrows: list[Arrow]) -> None:
-        for rank, line, words in _loads(arrows):
-            self.parts.append(svg.text(words, self._centre(rank), self.top + line * LINE + 2))
+        for rank, load in _loads(arrows).items():
+            x, y = self._centre(rank), self.top + 2
+            self.parts += svg.text("sends", x, y), svg.text(load, x, y + LINE)
         self.top += 2 * LINE - PAD / 2
         for arrow in arrows:
             start, end = (
@@ -77,11 +77,9 @@ class _Sheet:
         return self._centre(rank) + _FAN * (self._centre(other) / self.width - 0.5)
 
 
-def _loads(arrows: list[Arrow]) -> Iterator[tuple[int, int, str]]:
-    """Yield two numbered lines for each sender."""
-    for rank, own in groupby(arrows, key=lambda arrow: arrow.sender):
-        yield rank, 0, "sends"
-        yield rank, 1, exact_bytes(sum(arrow.bytes for arrow in own))
+def _loads(arrows: list[Arrow]) -> dict[int, str]:
+    by_sender = groupby(arrows, key=lambda arrow: arrow.sender)
+    return {rank: exact_bytes(sum(arrow.bytes for arrow in own)) for rank, own in by_sender}
 
 
 def _arrow(arrow: Arrow, start: float, end: float, top: float) -> str:
